@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test test-gpu test-frameworks lint docs bench clean
+
+demo: $(VENV)/.demo
+	$(BIN)/otel-train demo
+
+test: $(VENV)/.dev
+	scripts/install-test-tools
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
+
+test-frameworks: .venv-frameworks/.installed
+	.venv-frameworks/bin/pytest tests/frameworks $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/python scripts/metrics_doc.py > docs/metrics.md
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/step_overhead.py
+
+clean:
+	rm -rf $(VENV) .venv-frameworks .tools
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml requirements/dev.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint requirements/dev.txt --editable '.[torch]'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml requirements/dev.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --requirement requirements/dev.txt --editable '.[torch,otlp]'
+	touch $@
+
+.venv-frameworks/.installed: pyproject.toml requirements/frameworks.txt
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/pip install --quiet --requirement requirements/frameworks.txt --editable .
+	touch $@

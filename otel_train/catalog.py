@@ -1,0 +1,227 @@
+"""Every metric, once: its OpenTelemetry name, unit, kind, labels and help.
+
+The Prometheus name follows from the first three. Rates and ratios carry their suffix in the name and have no
+unit, because the Python and Go translators disagree on what `{token}/s` and `1` add.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+GAUGE, COUNTER, HISTOGRAM = "gauge", "counter", "histogram"
+
+RANK_LABELS = ("run", "run_id", "rank")
+
+RUNNING, COMPLETE, FAILED, TERMINATED, KILLED = STATES = ("running", "complete", "failed", "terminated", "killed")
+FAILURE_REASONS = ("exception", "oom", "nonfinite", "collective_timeout", "killed")
+STARTING, TRAINING, EVALUATING, CHECKPOINTING = "starting", "training", "evaluating", "checkpointing"
+TRAIN, EVAL = "train", "eval"
+
+_UNIT_SUFFIXES = {"By": "_bytes", "s": "_seconds", "Cel": "_celsius", "W": "_watts", "J": "_joules"}
+
+
+class Metric(NamedTuple):
+    name: str
+    kind: str
+    help: str
+    unit: str = ""
+    labels: tuple[str, ...] = ()
+    bounds: tuple[float, ...] = ()
+    # A gauge that describes a past event outlives a restart of its rank, as counters do.
+    event: bool = False
+
+    @property
+    def survives_restart(self) -> bool:
+        return self.event or self.kind != GAUGE
+
+    @property
+    def prometheus_name(self) -> str:
+        return prometheus_name(self.name, self.unit, self.kind)
+
+
+def prometheus_name(name: str, unit: str, kind: str) -> str:
+    return name.replace(".", "_") + _UNIT_SUFFIXES.get(unit, "") + ("_total" if kind == COUNTER else "")
+
+
+# Identity and life
+RANK_INFO = Metric(
+    "training.rank.info",
+    GAUGE,
+    "Always 1. Also carries the labels given to Run.",
+    labels=("host", "launcher", "world_size"),
+)
+RANK_STATE = Metric(
+    "training.rank.state",
+    GAUGE,
+    "1 for the rank's state and 0 for the others: running, complete, failed, terminated or killed.",
+    labels=("state",),
+)
+FAILURES = Metric(
+    "training.failures",
+    COUNTER,
+    "Attempts that ended badly: exception, oom, nonfinite, collective_timeout or killed.",
+    labels=("reason",),
+)
+LAST_FAILURE_TIME = Metric(
+    "training.last_failure.timestamp",
+    GAUGE,
+    "When the rank last failed for this reason. A kill is dated at the last heartbeat.",
+    "s",
+    ("reason",),
+    event=True,
+)
+LAST_FAILURE_INFO = Metric(
+    "training.last_failure.info",
+    GAUGE,
+    "Always 1. The exception behind the last failure; absent if that was a kill.",
+    labels=("reason", "type", "message"),
+    event=True,
+)
+RESTARTS = Metric("training.restarts", COUNTER, "Times this rank started again in the same state directory.")
+START_TIME = Metric("training.start.timestamp", GAUGE, "When the current attempt started.", "s")
+HEARTBEAT_TIME = Metric(
+    "training.heartbeat.timestamp", GAUGE, "When the process last ran its once-a-second heartbeat.", "s"
+)
+
+# Stages and progress
+STAGE = Metric("training.stage", GAUGE, "1 for the current stage, 0 for the others seen.", labels=("stage",))
+STAGE_TIME = Metric("training.stage.time", COUNTER, "Time spent in each stage.", "s", ("stage",))
+STAGE_PROGRESS = Metric("training.stage.progress.ratio", GAUGE, "Share of the current stage that is done.")
+STAGE_RATE = Metric("training.stage.items_per_second", GAUGE, "Recent rate of work in the current stage.")
+STAGE_ETA = Metric("training.stage.eta", GAUGE, "Time left in the current stage at its recent rate.", "s")
+STEP = Metric("training.step", GAUGE, "Number of the last training step.")
+EPOCH = Metric("training.epoch", GAUGE, "Epoch of the last training step.")
+PROGRESS = Metric("training.progress.ratio", GAUGE, "The last training step as a share of total_steps.")
+ETA = Metric("training.eta", GAUGE, "Training time left until total_steps at the recent rate.", "s")
+STEPS = Metric("training.steps", COUNTER, "Steps recorded.", labels=("phase",))
+LAST_PROGRESS_TIME = Metric(
+    "training.last_progress.timestamp", GAUGE, "When the last step, progress or change of stage came.", "s"
+)
+STALL_LIMIT = Metric("training.stall_limit", GAUGE, "The longest silence that is normal for the current stage.", "s")
+LAST_CHECKPOINT_TIME = Metric(
+    "training.last_checkpoint.timestamp",
+    GAUGE,
+    "When the last checkpointing stage ended without an exception.",
+    "s",
+    event=True,
+)
+
+# Loss and optimizer
+LOSS = Metric("training.loss", GAUGE, "The last loss, NaN and Inf included.", labels=("phase",))
+LOSS_AVERAGE = Metric("training.loss.average", GAUGE, "Mean of recent finite losses.", labels=("phase",))
+LOSS_MAX = Metric("training.loss.max", GAUGE, "Largest recent finite loss.", labels=("phase",))
+NONFINITE_LOSSES = Metric("training.nonfinite_losses", COUNTER, "Losses that were NaN or infinite.", labels=("phase",))
+FIRST_NONFINITE_STEP = Metric(
+    "training.first_nonfinite.step", GAUGE, "Training step of the first NaN or infinite loss.", event=True
+)
+LAST_NONFINITE_STEP = Metric(
+    "training.last_nonfinite.step", GAUGE, "Training step of the last NaN or infinite loss.", event=True
+)
+LAST_NONFINITE_TIME = Metric(
+    "training.last_nonfinite.timestamp", GAUGE, "When the last NaN or infinite loss came.", "s", event=True
+)
+LEARNING_RATE = Metric("training.learning_rate", GAUGE, "Learning rate of the last training step.")
+GRADIENT_NORM = Metric("training.gradient_norm", GAUGE, "The last gradient norm, NaN and Inf included.")
+NONFINITE_GRADIENTS = Metric(
+    "training.nonfinite_gradients", COUNTER, "Gradient norms that were NaN or infinite. Routine under fp16."
+)
+VALUE = Metric("training.value", GAUGE, "Any other number, under its given name.", labels=("phase", "name"))
+
+# Throughput
+TOKENS = Metric(
+    "training.tokens",
+    COUNTER,
+    "Tokens processed. The stream label is there only for named streams.",
+    labels=("phase", "stream"),
+)
+TOKEN_RATE = Metric(
+    "training.tokens_per_second", GAUGE, "Recent tokens per second of the phase.", labels=("phase", "stream")
+)
+SAMPLES = Metric("training.samples", COUNTER, "Samples processed.", labels=("phase",))
+SAMPLE_RATE = Metric("training.samples_per_second", GAUGE, "Recent samples per second of the phase.", labels=("phase",))
+STEP_RATE = Metric("training.steps_per_second", GAUGE, "Recent steps per second of the phase.", labels=("phase",))
+MFU = Metric("training.mfu.ratio", GAUGE, "Recent model FLOPs per second as a share of peak_flops.")
+STEP_DURATION = Metric(
+    "training.step.duration",
+    HISTOGRAM,
+    "Duration of training steps.",
+    "s",
+    bounds=(
+        *(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.35, 0.5, 0.75),
+        *(1.0, 1.5, 2.5, 3.5, 5.0, 7.5, 10.0, 15.0, 30.0, 60.0, 120.0, 300.0, 600.0),
+    ),
+)
+DATA_WAIT = Metric(
+    "training.data_wait",
+    HISTOGRAM,
+    "Wait for each training batch.",
+    "s",
+    bounds=(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0),
+)
+
+# Memory and devices
+_GPU = ("gpu",)
+GPU_INFO = Metric(
+    "training.gpu.info",
+    GAUGE,
+    "Always 1. gpu is the process's CUDA index; uuid joins to dcgm-exporter.",
+    labels=("gpu", "uuid", "model"),
+)
+GPU_ALLOCATED = Metric("training.gpu.memory.allocated", GAUGE, "Memory held by tensors.", "By", _GPU)
+GPU_ALLOCATED_PEAK = Metric(
+    "training.gpu.memory.allocated.peak", GAUGE, "Most memory held by tensors in this attempt.", "By", _GPU
+)
+GPU_RESERVED = Metric(
+    "training.gpu.memory.reserved", GAUGE, "Memory held by torch's allocator, cache included.", "By", _GPU
+)
+GPU_RESERVED_PEAK = Metric(
+    "training.gpu.memory.reserved.peak", GAUGE, "Most memory held by the allocator in this attempt.", "By", _GPU
+)
+GPU_LIMIT = Metric("training.gpu.memory.limit", GAUGE, "Most memory the allocator can get.", "By", _GPU)
+GPU_RETRIES = Metric(
+    "training.gpu.allocation_retries", COUNTER, "Allocations that first had to flush the cache.", labels=_GPU
+)
+GPU_OOMS = Metric("training.gpu.ooms", COUNTER, "Out-of-memory errors, caught ones included.", labels=_GPU)
+GPU_DEVICE_USED = Metric(
+    "training.gpu.device_memory.used", GAUGE, "Device memory in use by all processes, from NVML.", "By", _GPU
+)
+GPU_DEVICE_CAPACITY = Metric(
+    "training.gpu.device_memory.capacity", GAUGE, "Memory of the device or MIG slice, from NVML.", "By", _GPU
+)
+GPU_UTILIZATION = Metric(
+    "training.gpu.utilization.ratio", GAUGE, "Share of time that a kernel ran, from NVML.", labels=_GPU
+)
+GPU_TEMPERATURE = Metric("training.gpu.temperature", GAUGE, "Temperature of the GPU, from NVML.", "Cel", _GPU)
+GPU_POWER = Metric("training.gpu.power", GAUGE, "Power drawn by the GPU, from NVML.", "W", _GPU)
+HOST_MEMORY_USAGE = Metric(
+    "training.host.memory.usage", GAUGE, "Working set of the limiting cgroup, else of the machine.", "By"
+)
+HOST_MEMORY_LIMIT = Metric(
+    "training.host.memory.limit", GAUGE, "Limit of that cgroup, else the machine's memory.", "By"
+)
+
+# Our own health
+PROBE_SUCCESS = Metric(
+    "otel_train.probe.success",
+    GAUGE,
+    "1 if the probe answered lately, 0 if it fails or hangs. Only NVML probes have the gpu label.",
+    labels=("probe", "gpu"),
+)
+VALUES_DROPPED = Metric(
+    "otel_train.values.dropped",
+    COUNTER,
+    "Values not recorded: invalid, limit (too many names) or unread (still on the device).",
+    labels=("reason",),
+)
+BUILD_INFO = Metric("otel_train.build.info", GAUGE, "Always 1. The exporter's version.", labels=("version",))
+FILES_SKIPPED = Metric(
+    "otel_train.files.skipped",
+    GAUGE,
+    "Rank files that the exporter is skipping: damaged, newer (in format) or unreadable.",
+    labels=("reason",),
+)
+
+# These describe the exporter, so they carry no run or rank.
+EXPORTER_METRICS = (BUILD_INFO, FILES_SKIPPED)
+
+METRICS: dict[str, Metric] = {m.name: m for m in list(globals().values()) if isinstance(m, Metric)}

@@ -1,0 +1,49 @@
+"""`otel-train serve`"""
+
+from __future__ import annotations
+
+import logging
+import time
+
+import click
+
+from otel_train.cli import options
+from otel_train.export.exporter import StopSignals, log_to_stderr
+from otel_train.export.otlp import OtlpSetupError
+from otel_train.export.service import Service
+from otel_train.listening import ListenError
+from otel_train.store.directory import StateDirectory
+
+logger = logging.getLogger("otel_train")
+
+_TIDY_SECONDS = 10.0
+
+
+@click.command()
+@options.directory
+@options.host
+@options.port
+@options.linger
+@options.retain
+def serve(directory: StateDirectory, host: str, port: int, linger: float, retain: float) -> None:
+    """Serve this node's ranks until signalled, and push them if an OTLP endpoint is set."""
+    signals = StopSignals()
+    service = start_service(directory, host, port, retain)
+    logger.info("Serving %s at %s/metrics", directory.path, service.url)
+    next_tidy = 0.0
+    while not signals.count:
+        service.announce()
+        if time.monotonic() >= next_tidy:
+            next_tidy = time.monotonic() + min(_TIDY_SECONDS, retain)
+            service.tidy()
+        signals.wait(0.5)
+    service.linger(linger, signals)
+    service.close()
+
+
+def start_service(directory: StateDirectory, host: str, port: int, retain: float) -> Service:
+    log_to_stderr()
+    try:
+        return Service(directory, host, port, retain)
+    except (ListenError, OtlpSetupError) as error:
+        raise click.ClickException(str(error)) from error

@@ -1,0 +1,101 @@
+"""What every exporter process does, whoever started it: serve, push, tidy up, and stop in good order."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import time
+from types import FrameType
+
+from otel_train import catalog
+from otel_train.export.http import MetricsServer
+from otel_train.export.otlp import OtlpPush, otlp_wanted
+from otel_train.export.prometheus import PrometheusReader
+from otel_train.export.resource import exporter_resource
+from otel_train.listening import listen
+from otel_train.store.directory import StateDirectory
+from otel_train.store.records import Attempt
+from otel_train.store.scanner import Scan, Scanner
+
+logger = logging.getLogger("otel_train")
+
+POLL_SECONDS = 0.1
+
+
+class StopSignals:
+    """Counts SIGTERM and SIGINT. As PID 1, a process without these handlers would ignore them."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._note)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.count += 1
+
+    def wait(self, seconds: float) -> bool:
+        """Whether a signal has come by the end of the wait, which it cuts short."""
+        deadline = time.monotonic() + seconds
+        while not self.count and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        return self.count > 0
+
+
+class Exporter:
+    def __init__(self, directory: StateDirectory, retain: float) -> None:
+        self._scanner = Scanner(directory, retain)
+        self._resource = exporter_resource(directory)
+        self._server: MetricsServer | None = None
+        self._push: OtlpPush | None = None
+        self._ends_scraped: frozenset[Attempt] = frozenset()
+        self._problem = ""
+
+    @property
+    def url(self) -> str | None:
+        return self._server.url if self._server else None
+
+    def listen(self, host: str, port: int) -> None:
+        reader = PrometheusReader(self._resource)
+        self._server = MetricsServer(listen(host, port), self._scanner, reader, self._note_scrape)
+
+    def start_otlp(self) -> None:
+        if otlp_wanted():
+            self._push = OtlpPush(self._scanner, self._resource)
+
+    def tidy(self) -> Scan | None:
+        """Remove the ranks that have expired. Returns the others, or None if the directory cannot be read."""
+        try:
+            scan = self._scanner.scan(remove_expired=True)
+        except OSError as error:
+            if str(error) != self._problem:
+                logger.warning("Cannot read the state directory: %s", error)
+            self._problem = str(error)
+            return None
+        self._problem = ""
+        return scan
+
+    def linger(self, seconds: float, signals: StopSignals) -> None:
+        """Serve on until every rank's end has been scraped, or the time is up, or a second signal comes."""
+        deadline = time.monotonic() + seconds
+        if seconds > 0 and not self._is_finished():
+            logger.info("Serving for up to %g s more, until the final state has been scraped.", seconds)
+            while time.monotonic() < deadline and signals.count < 2 and not self._is_finished():
+                time.sleep(POLL_SECONDS)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        if self._push:
+            self._push.close()
+
+    def _note_scrape(self, scan: Scan) -> None:
+        self._ends_scraped = frozenset(rank.attempt for rank in scan.ranks if rank.state != catalog.RUNNING)
+
+    def _is_finished(self) -> bool:
+        scan = self.tidy() if self._server else None
+        return scan is None or all(rank.attempt in self._ends_scraped for rank in scan.ranks)
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,56 @@
+"""The exporter that someone asked for, as a sidecar, a node service or part of a command."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from otel_train.export.exporter import POLL_SECONDS, Exporter
+from otel_train.listening import ListenError
+from otel_train.store import locks, presence
+from otel_train.store.directory import StateDirectory
+
+# An exporter that a rank started gives up the port within a second of seeing our lock.
+_HANDOVER_SECONDS = 3.0
+
+
+class Service(Exporter):
+    def __init__(self, directory: StateDirectory, host: str, port: int, retain: float) -> None:
+        super().__init__(directory, retain)
+        self._directory = directory
+        self._port = port
+        self._lock: locks.Lock | None = None
+        self.announce()
+        self._take_port(host)
+        self.start_otlp()
+
+    def announce(self) -> None:
+        """Tell ranks that the directory is served, and again if it was deleted."""
+        # With read access alone we can still serve.
+        with contextlib.suppress(OSError):
+            if self._lock and self._lock.in_place():
+                return
+            self._release()
+            self._directory.create()
+            self._lock = locks.acquire(self._directory, presence.SERVE_LOCK, self._port)
+
+    def close(self) -> None:
+        super().close()
+        self._release()
+
+    def _release(self) -> None:
+        if self._lock:
+            self._lock.release()
+            self._lock = None
+
+    def _take_port(self, host: str) -> None:
+        status = presence.read_status(self._directory)
+        held_by_detached = status and status.url and status.url.endswith(f":{self._port}")
+        deadline = time.monotonic() + (_HANDOVER_SECONDS if held_by_detached else 0.0)
+        while not self.url:
+            try:
+                self.listen(host, self._port)
+            except ListenError:
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(POLL_SECONDS)

@@ -1,0 +1,1 @@
+"""Everything that runs inside a rank. It loads the standard library only."""

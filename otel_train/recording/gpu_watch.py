@@ -1,0 +1,41 @@
+"""Starts the GPU probes once the script itself has initialised CUDA, and samples the allocator between steps."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from otel_train.probes.nvml import nvml_probes
+from otel_train.probes.torch_allocator import Gpu, TorchAllocator
+from otel_train.recording.probe_runner import ProbeRunner, Task
+
+# How long the training thread waits for a background reading, which takes microseconds, to finish.
+_PATIENCE_SECONDS = 0.005
+
+
+class GpuWatch:
+    def __init__(self, probes: ProbeRunner, sole_rank: bool, monotonic: Callable[[], float]) -> None:
+        self._probes = probes
+        self._sole_rank = sole_rank
+        self._monotonic = monotonic
+        self._allocator: tuple[TorchAllocator, Task] | None = None
+
+    def sample(self) -> None:
+        """Call this on the training thread. Reading with each step keeps a peak that is reset right after it."""
+        if self._allocator is None:
+            cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
+            if cuda is None or not cuda.is_initialized():
+                return
+            allocator = TorchAllocator(cuda, self._sole_rank, self._watch_device, self._monotonic)
+            allocator.note_current_device()
+            self._allocator = allocator, self._probes.add(allocator)
+        allocator, task = self._allocator
+        allocator.note_current_device()
+        self._probes.run(task, _PATIENCE_SECONDS)
+
+    def _watch_device(self, gpu: Gpu) -> None:
+        # ROCm builds of torch answer as `cuda` too, and have no NVML.
+        if not getattr(getattr(sys.modules["torch"], "version", None), "hip", None):
+            for probe in nvml_probes(gpu):
+                self._probes.add(probe)

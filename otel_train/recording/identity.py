@@ -1,0 +1,64 @@
+"""Who this process is: a run's name and id, on which all nodes agree, and a rank."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from typing import NamedTuple
+
+from otel_train.recording import launchers
+from otel_train.recording.launchers import Placement
+from otel_train.recording.text import MAX_NAME_LENGTH, as_label, shorten
+from otel_train.settings import variable
+from otel_train.store.layout import RankKey
+
+
+class Identity(NamedTuple):
+    key: RankKey
+    launcher: str
+    world_size: int | None
+
+    @property
+    def info_labels(self) -> dict[str, str]:
+        labels = {"host": as_label(os.uname().nodename), "launcher": self.launcher}
+        if self.world_size:
+            labels["world_size"] = str(self.world_size)
+        return labels
+
+
+def identify(name: str | None, run_id: str | None, rank: int | None) -> Identity:
+    """Fill in what the user left open. Read now and not at import, since Ray sets its variables late."""
+    placement = launchers.find_placement() or Placement("none", 0, 1 if rank is None else None)
+    name = name or _clean(
+        variable("OTEL_TRAIN_RUN") or placement.name or launchers.scheduler_job_name() or _script_name()
+    )
+    run_id = run_id or _clean(variable("OTEL_TRAIN_RUN_ID") or _job_id(placement))
+    key = RankKey(name, run_id, placement.rank if rank is None else rank)
+    return Identity(key, placement.launcher, placement.world_size)
+
+
+def _job_id(placement: Placement) -> str:
+    if not placement.fingerprint and (declared := launchers.declared_job_id()):
+        return declared
+    shared = placement.fingerprint
+    if not shared and (placement.launcher != "none" or placement.world_size is None):
+        shared = launchers.job_fingerprint(placement) or _spawning_process()
+    return hashlib.blake2b(os.fsencode(shared) if shared else os.urandom(16), digest_size=6).hexdigest()
+
+
+def _spawning_process() -> str | None:
+    """Ranks from `multiprocessing` share nothing but their parent."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    parent = multiprocessing and multiprocessing.parent_process()
+    return f"{os.uname().nodename} {parent.pid}" if parent else None
+
+
+def _script_name() -> str:
+    folder, file = os.path.split(sys.argv[0] if sys.argv else "")
+    stem = os.path.basename(folder) if file == "__main__.py" else file.removesuffix(".py")
+    return stem if stem and not stem.startswith("-") else "python"
+
+
+def _clean(text: str) -> str:
+    return as_label(shorten(text, MAX_NAME_LENGTH))

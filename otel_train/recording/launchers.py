@@ -1,0 +1,153 @@
+"""What each launcher tells a process about its place in the job."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import NamedTuple
+
+from otel_train.settings import variable
+
+_LOOPBACK = re.compile(r"localhost|127\.[\d.]+|\[?::1\]?|0\.0\.0\.0")
+_KUBEFLOW_LEADER = re.compile(r"([a-z0-9-]+?)-(master-0|worker-0|node-0-0)([.:].*)?")
+# Slurm's names for jobs that were given none.
+_UNNAMED_SLURM_JOB = re.compile(r"(ba|z)?sh|interactive|wrap|sbatch|torchrun|python[\d.]*")
+
+
+class Placement(NamedTuple):
+    launcher: str
+    rank: int
+    world_size: int | None
+    name: str | None = None
+    # Text that all ranks of this launch share, and few other launches.
+    fingerprint: str | None = None
+
+
+class _Launcher(NamedTuple):
+    name: str
+    marker: str
+    ranks: tuple[str, ...]
+    sizes: tuple[str, ...]
+
+
+# Innermost first: under `srun torchrun` every worker also inherits its launcher's SLURM_PROCID.
+_LAUNCHERS = (
+    _Launcher("torchrun", "TORCHELASTIC_RUN_ID", ("RANK",), ("WORLD_SIZE",)),
+    _Launcher("ray", "RAY_JOB_ID", ("RANK",), ("WORLD_SIZE",)),
+    _Launcher("paddle", "PADDLE_GLOBAL_RANK", ("PADDLE_GLOBAL_RANK",), ("PADDLE_GLOBAL_SIZE",)),
+    _Launcher("paddle", "PADDLE_TRAINER_ID", ("PADDLE_TRAINER_ID",), ("PADDLE_TRAINERS_NUM",)),
+    _Launcher("mindspore", "MS_ROLE", ("RANK_ID", "MS_NODE_ID"), ("MS_WORKER_NUM", "RANK_SIZE")),
+    _Launcher("mindspore", "RANK_SIZE", ("RANK_ID",), ("RANK_SIZE",)),
+    _Launcher("kubeflow", "PET_NODE_RANK", ("RANK", "PET_NODE_RANK"), ("WORLD_SIZE", "PET_NNODES")),
+    _Launcher("environment", "RANK", ("RANK",), ("WORLD_SIZE",)),
+    _Launcher("openmpi", "OMPI_COMM_WORLD_RANK", ("OMPI_COMM_WORLD_RANK",), ("OMPI_COMM_WORLD_SIZE",)),
+    _Launcher("mpi", "MPI_LOCALRANKID", ("PMI_RANK",), ("PMI_SIZE",)),
+    _Launcher("slurm", "SLURM_PROCID", ("SLURM_PROCID",), ("SLURM_NTASKS",)),
+    _Launcher("mpi", "PMI_RANK", ("PMI_RANK",), ("PMI_SIZE",)),
+)
+
+
+def find_placement() -> Placement | None:
+    """Rank and world size, always both from one source."""
+    if ray := _from_ray_train():
+        return ray
+    launched = _from_environment()
+    # Processes that a script spawns itself all inherit one RANK or SLURM_PROCID. Their process group knows better.
+    grouped = _from_process_group()
+    if grouped and launched:
+        return grouped._replace(launcher=launched.launcher)
+    return grouped or launched
+
+
+def is_helper_process() -> bool:
+    """msrun also runs the user's script as its scheduler."""
+    return variable("MS_ROLE") in ("MS_SCHED", "MS_PSERVER", "MS_SERVER")
+
+
+def scheduler_job_name() -> str | None:
+    slurm = variable("SLURM_JOB_NAME")
+    if slurm and not _UNNAMED_SLURM_JOB.fullmatch(slurm):
+        return slurm
+    leader = variable("PET_RDZV_ENDPOINT") or variable("PET_MASTER_ADDR") or variable("MASTER_ADDR")
+    match = _KUBEFLOW_LEADER.fullmatch(leader or "")
+    return match[1] if match else None
+
+
+def declared_job_id() -> str | None:
+    """The scheduler's id comes first, as it survives a requeue and users often fix `--rdzv-id` at 1."""
+    for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID", "PADDLE_JOB_ID"):
+        if (job := variable(name)) and job not in ("none", "default"):
+            return job
+    return None
+
+
+def job_fingerprint(placement: Placement) -> str | None:
+    """For launches without an id: text that all their ranks share, mostly the address at which they meet."""
+    if placement.launcher == "openmpi":
+        if namespace := variable("PMIX_NAMESPACE") or variable("OMPI_MCA_ess_base_jobid"):
+            return namespace + (variable("OMPI_MCA_orte_precondition_transports") or "")
+    elif placement.launcher == "paddle":
+        endpoints = variable("PADDLE_TRAINER_ENDPOINTS") or variable("PADDLE_MASTER")
+        return endpoints and _meeting_point(*endpoints.split(",")[0].rsplit(":", 1))
+    elif placement.launcher == "mindspore" and (scheduler := variable("MS_SCHED_HOST")):
+        return _meeting_point(scheduler, variable("MS_SCHED_PORT"))
+    # The master of an elastic job changes with each restart, but its rendezvous does not.
+    if endpoint := variable("PET_RDZV_ENDPOINT"):
+        return _meeting_point(*endpoint.rsplit(":", 1))
+    if host := variable("PET_MASTER_ADDR"):
+        return _meeting_point(host, variable("PET_MASTER_PORT"))
+    if host := variable("MASTER_ADDR"):
+        return _single_node_launch() or _meeting_point(host, variable("MASTER_PORT"))
+    return None
+
+
+def _meeting_point(host: str, port: str | None = None) -> str:
+    # Every machine has a localhost, and the other nodes know this one by its name.
+    return f"{os.uname().nodename if _LOOPBACK.fullmatch(host) else host}:{port}"
+
+
+def _single_node_launch() -> str | None:
+    """torchrun's log folder, which tells two launches on one port apart and stays through restarts."""
+    if variable("LOCAL_WORLD_SIZE") != variable("WORLD_SIZE"):
+        return None
+    folder, found, _ = (variable("TORCHELASTIC_ERROR_FILE") or "").rpartition("/attempt_")
+    return os.uname().nodename + folder if found else None
+
+
+def _from_environment() -> Placement | None:
+    for launcher in _LAUNCHERS:
+        rank = _first_integer(launcher.ranks)
+        if variable(launcher.marker) and rank is not None:
+            return Placement(launcher.name, rank, _first_integer(launcher.sizes))
+    return None
+
+
+def _first_integer(names: tuple[str, ...]) -> int | None:
+    values = (variable(name) or "" for name in names)
+    return next((int(value) for value in values if value.isdecimal() and len(value) < 10), None)
+
+
+def _from_process_group() -> Placement | None:
+    distributed = sys.modules.get("torch.distributed")
+    try:
+        if distributed and distributed.is_initialized() and distributed.get_world_size() > 1:
+            return Placement("torch", distributed.get_rank(), distributed.get_world_size())
+    except AttributeError:  # a build without torch.distributed
+        pass
+    return None
+
+
+def _from_ray_train() -> Placement | None:
+    # Ray Train sets RANK for torch alone, and no variable tells two runs of one Ray job apart.
+    if "ray.train" not in sys.modules or not variable("RAY_JOB_ID"):
+        return None
+    try:
+        ray = sys.modules["ray"]
+        context, runtime = ray.train.get_context(), ray.get_runtime_context()
+        name = context.get_experiment_name()
+        fingerprint = f"{runtime.gcs_address} {runtime.get_job_id()} {name}"
+        placement = Placement("ray", context.get_world_rank(), context.get_world_size(), name, fingerprint)
+    except Exception:  # not a Ray Train worker; each Ray version says so with another exception
+        return None
+    return placement if name else None

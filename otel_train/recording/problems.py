@@ -1,0 +1,46 @@
+"""What goes wrong after set-up is warned about once and counted. It is never raised into training."""
+
+from __future__ import annotations
+
+import logging
+
+from otel_train import catalog
+from otel_train.store.writer import RankWriter
+
+logger = logging.getLogger("otel_train")
+
+INVALID, LIMIT, UNREAD = "invalid", "limit", "unread"
+
+_MAX_WARNINGS = 100
+
+
+class Warnings:
+    def __init__(self) -> None:
+        self._given: set[object] = set()
+
+    def once(self, message: str, topic: object = None, *, traceback: bool = False) -> None:
+        """Warn, unless this topic (by default the message itself) has been warned about."""
+        topic = topic or message
+        if topic not in self._given and len(self._given) < _MAX_WARNINGS:
+            self._given.add(topic)
+            logger.warning("otel_train: %s", message, exc_info=traceback)
+
+    def unexpected(self, error: Exception) -> None:
+        self.once("An internal error cost some metrics. Training goes on.", type(error), traceback=True)
+
+
+class Drops:
+    def __init__(self, writer: RankWriter, warnings: Warnings) -> None:
+        self._writer = writer
+        self._warnings = warnings
+        self._slots = {
+            reason: writer.series(catalog.VALUES_DROPPED, {"reason": reason}) for reason in (INVALID, LIMIT, UNREAD)
+        }
+
+    def add(self, what: str, why: str, reason: str = INVALID) -> None:
+        self._writer.slots[self._slots[reason]] += 1
+        message = f"Dropped {what}: {why}. Further drops are only counted, in otel_train_values_dropped_total."
+        self._warnings.once(message, (what, reason))
+
+    def total(self) -> int:
+        return int(sum(self._writer.slots[slot] for slot in self._slots.values()))

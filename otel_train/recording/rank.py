@@ -1,0 +1,208 @@
+"""Puts the parts of one rank's recording together, and owns their lock and their end."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any
+
+from otel_train import catalog, settings
+from otel_train.probes.host_memory import HostMemory
+from otel_train.recording import exits, launchers, sigterm
+from otel_train.recording.autostart import Autostart
+from otel_train.recording.endings import COMPLETED, TERMINATED, Ending, NonFiniteLossError, ending_of
+from otel_train.recording.gpu_watch import GpuWatch
+from otel_train.recording.histogram import Histogram
+from otel_train.recording.identity import Identity
+from otel_train.recording.intake import Intake
+from otel_train.recording.life import Heartbeat, Vitals
+from otel_train.recording.probe_runner import ProbeRunner
+from otel_train.recording.problems import Drops, Warnings
+from otel_train.recording.publication import Publication
+from otel_train.recording.recorder import Recorder, StepOptions
+from otel_train.recording.stage_progress import StageProgress
+from otel_train.recording.stages import Stages
+from otel_train.recording.summary import memory_summary, training_summary
+from otel_train.recording.timeline import Timeline
+from otel_train.store.clock import Clock
+from otel_train.store.directory import StateDirectory
+from otel_train.store.writer import RankWriter
+
+# How long the end waits for values still on the device. After a failure the device may never answer.
+DRAIN_SECONDS = 30.0
+DRAIN_SECONDS_AFTER_FAILURE = 2.0
+# Bounds the cost of reading the allocator for very short steps.
+_GPU_SAMPLES_PER_SECOND = 100
+
+
+class Rank:
+    def __init__(
+        self,
+        identity: Identity,
+        labels: dict[str, str],
+        options: StepOptions,
+        raise_on_nonfinite: bool,
+        directory: StateDirectory,
+        serve: bool,
+        clock: Clock,
+    ) -> None:
+        # Re-entrant, because a script's signal handler may call Run while it interrupts a step.
+        self.lock = threading.RLock()
+        self.warnings = Warnings()
+        self.requested_key = key = identity.key
+        self.is_open = True
+        self.calls = 0
+        self.training_thread = threading.get_ident()
+        self._world_size = identity.world_size
+        self._raise_on_nonfinite = raise_on_nonfinite
+        self._clock = clock
+        self._ending: Ending | None = None
+        self._suspected: tuple[Ending, int] | None = None
+        self._chores_at = 0.0
+        self._gpu_samples_left = 0
+
+        hidden = settings.sdk_disabled() or launchers.is_helper_process() or exits.belongs_to_parent(key)
+        self._publication = None if hidden else Publication(directory, key, self.warnings, clock.wall())
+        writer = self._writer = self._publication.writer if self._publication else RankWriter(key, clock.wall())
+        self._vitals = Vitals(writer, {**labels, **identity.info_labels}, clock)
+        self.drops = Drops(writer, self.warnings)
+        self.intake = Intake(self.drops)
+        self.recorder = Recorder(writer, self.drops, options)
+        self.timeline = Timeline(writer, self.drops, clock.monotonic())
+        self.progress = StageProgress(writer, self.drops)
+        self.stages = Stages(writer, self.timeline, self.progress, self.intake)
+        self.probes = ProbeRunner(writer, self.lock, self.warnings, clock.monotonic)
+        self._data_waits: Histogram | None = None
+        self._gpus: GpuWatch | None = None
+        self._heartbeat: Heartbeat | None = None
+        if self._publication:
+            exits.add(self)
+            autostart = Autostart(directory, self.warnings) if serve else None
+            self._heartbeat = Heartbeat(
+                self.lock, self._vitals, self.timeline, self._publication, self.probes, autostart, self.warnings
+            )
+            self._gpus = GpuWatch(self.probes, identity.world_size == 1, clock.monotonic)
+            self._start(self._heartbeat)
+
+    def _start(self, heartbeat: Heartbeat) -> None:
+        try:
+            self.probes.run(self.probes.add(HostMemory()))
+            heartbeat.start()
+            self.look_around(self._clock.monotonic())
+        except Exception as error:
+            self.warnings.unexpected(error)
+
+    def look_around(self, now: float) -> None:
+        """What only the training thread may do. Call it without the lock."""
+        if now >= self._chores_at:
+            self._chores_at = now + 1.0
+            self._gpu_samples_left = _GPU_SAMPLES_PER_SECOND
+            sigterm.rearm_if_lost()
+        if self._gpu_samples_left and self._gpus:
+            self._gpu_samples_left -= 1
+            sigterm.rearm_if_replaced()
+            self._gpus.sample()
+
+    def record_data_wait(self, seconds: float) -> None:
+        if self.timeline.current.default_phase == catalog.TRAIN:
+            self._data_waits = self._data_waits or Histogram(self._writer, catalog.DATA_WAIT)
+            self._data_waits.observe(seconds)
+
+    def take_nonfinite_error(self) -> NonFiniteLossError | None:
+        problem = self.recorder.unreported_nonfinite
+        if problem is None or not self._raise_on_nonfinite:
+            return None
+        self.recorder.unreported_nonfinite = None
+        return NonFiniteLossError(f"{problem} on rank {self.requested_key.rank}.")
+
+    def summary(self) -> dict[str, Any]:
+        with self.lock:
+            seconds_into_step = 0.0
+            if self.is_open:
+                now = self._clock.monotonic()
+                self.catch_up()
+                self.timeline.count_time(now)
+                seconds_into_step = self.timeline.seconds_into_step(self.recorder.train.pace, now)
+            ending = self._ending or Ending(catalog.RUNNING)
+            failure = {"reason": ending.reason, "type": ending.type, "message": ending.message}
+            return {
+                **self._writer.attempt.key._asdict(),
+                "world_size": self._world_size,
+                "state": ending.state,
+                "failure": failure if ending.reason else None,
+                "stage": self.timeline.current.name,
+                "stage_seconds": self.timeline.seconds_by_stage(),
+                **training_summary(self.recorder, seconds_into_step),
+                "memory": memory_summary(self.probes),
+                "values_dropped": self.drops.total(),
+            }
+
+    def catch_up(self) -> None:
+        # Asking after a transfer from another thread could abort a CUDA graph capture on this one.
+        if self.intake.waiting and threading.get_ident() == self.training_thread:
+            self.intake.apply_arrived()
+
+    def suspect(self, ending: Ending) -> None:
+        if threading.current_thread() is threading.main_thread() or threading.get_ident() == self.training_thread:
+            self._suspected = (ending, self.calls)
+
+    def end(self, ending: Ending) -> None:
+        """The process is ending, and nobody closed the run."""
+        if ending == COMPLETED and self._suspected and self._suspected[1] == self.calls:
+            ending = self._suspected[0]
+        self.close(ending)
+
+    def close(self, ending: Ending) -> NonFiniteLossError | None:
+        """End the rank. Returns the error for a NaN that only now arrived from the device."""
+        with self.lock:
+            if not self.is_open:
+                return None
+            self.is_open = False
+        late_error = None
+        try:
+            self._drain(DRAIN_SECONDS if ending == COMPLETED else DRAIN_SECONDS_AFTER_FAILURE)
+            if ending == COMPLETED and (late_error := self.take_nonfinite_error()):
+                ending = ending_of(late_error)
+            if self._gpus:
+                self._gpus.sample()
+        except Exception as error:
+            self.warnings.unexpected(error)
+        finally:
+            self._record_end(ending)
+        return late_error
+
+    def leave_to_parent(self) -> None:
+        """In a forked child: the rank is the parent's, and the lock may be held by a thread that is gone."""
+        self.lock = threading.RLock()
+        self.is_open = False
+        self._writer.withdraw()
+
+    def _drain(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.intake.waiting:
+            with self.lock:
+                self.intake.apply_arrived()
+                if time.monotonic() >= deadline:
+                    self.intake.give_up()
+            if self.intake.waiting:
+                time.sleep(0.001)
+
+    def _record_end(self, ending: Ending) -> None:
+        exits.remove(self)
+        try:
+            # A handler for SIGTERM saves a checkpoint and then returns or exits, often with status 143.
+            orderly = ending == COMPLETED or ending.exit_request
+            if orderly and self._publication and self._publication.asked_to_stop(self._clock.wall()):
+                ending = TERMINATED
+            with self.lock:
+                self._ending = ending
+                now = self._vitals.beat()
+                self.timeline.count_time(now)
+                if ending == COMPLETED:
+                    self.stages.finish_current(now)
+                self._vitals.end(ending)
+                if self._heartbeat and self._publication:
+                    self._heartbeat.stop()
+                    self._publication.close()
+        except Exception as error:
+            self.warnings.unexpected(error)

@@ -1,0 +1,244 @@
+"""Stores steps and named values, once they are plain floats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from otel_train import catalog
+from otel_train.recording.histogram import Histogram
+from otel_train.recording.phase import Amount, Phase
+from otel_train.recording.problems import LIMIT, Drops
+from otel_train.recording.text import MAX_NAME_LENGTH, as_name
+from otel_train.recording.throughput import Totals
+from otel_train.store.layout import BUSY, CLOCK_OFFSET, UNSET
+from otel_train.store.writer import RankWriter
+
+MAX_PHASES = 8
+MAX_STREAMS = 64
+MAX_VALUES = 500
+
+# A leap in the step number that would make training this many times faster is a resume, not work.
+_IMPLAUSIBLE_SPEEDUP = 100.0
+
+
+class StepOptions(NamedTuple):
+    total_steps: int | None
+    warmup_steps: int
+    model_parallel_size: int
+    seconds_per_token_at_peak: float | None
+
+
+class TrainedStep(NamedTuple):
+    number: float
+    advance: float
+    seconds: float | None
+    loss: float | None
+
+
+class Recorder:
+    def __init__(self, writer: RankWriter, drops: Drops, options: StepOptions) -> None:
+        self._writer = writer
+        self._drops = drops
+        self._options = options
+        self.train = Phase(writer, catalog.TRAIN)
+        self.phases = {catalog.TRAIN: self.train, catalog.EVAL: Phase(writer, catalog.EVAL)}
+        self.step_slot = writer.series(catalog.STEP)
+        self.epoch_slot = writer.series(catalog.EPOCH)
+        self.learning_rate_slot = writer.series(catalog.LEARNING_RATE)
+        self.gradient_norm_slot = writer.series(catalog.GRADIENT_NORM)
+        self._nonfinite_gradients = writer.series(catalog.NONFINITE_GRADIENTS)
+        self._first_nonfinite_step = writer.series(catalog.FIRST_NONFINITE_STEP)
+        self._last_nonfinite_step = writer.series(catalog.LAST_NONFINITE_STEP)
+        self._last_nonfinite_time = writer.series(catalog.LAST_NONFINITE_TIME)
+        self._durations = Histogram(writer, catalog.STEP_DURATION)
+        self._peak_seconds = self.train.pace.add_window()
+        self._declare_forecasts()
+
+        self.on_trained: Callable[[TrainedStep], None] | None = None
+        self.unreported_nonfinite: str | None = None
+        self.num_steps = 0
+        self.loss_sum = 0.0
+        self.loss_count = 0
+        self._step = self._seconds = self._steps = 0.0
+        self._usual_advance = 1.0
+        self._usual_seconds = 0.0
+        self.warmed_up = self.throughput_start = self.totals()
+
+    def phase(self, given: object, default: str) -> Phase:
+        name = default if given is None else as_name(given)
+        if name is None:
+            self._drops.add("phase", f"names are text of 1 to {MAX_NAME_LENGTH} characters")
+            name = default
+        if name not in self.phases:
+            if len(self.phases) >= MAX_PHASES:
+                self._drops.add("phase", f"a rank has at most {MAX_PHASES}, so further ones count as eval", LIMIT)
+                return self.phases[catalog.EVAL]
+            self.phases[name] = Phase(self._writer, name)
+        return self.phases[name]
+
+    def record_step(
+        self,
+        phase: Phase,
+        now: float,
+        seconds: float,
+        timed: bool,
+        loss: float | None,
+        step: float | None,
+        epoch: float | None,
+        learning_rate: float | None,
+        gradient_norm: float | None,
+        samples: float | None,
+        tokens: float | dict[str, float] | None,
+        values: dict[str, float] | None,
+    ) -> None:
+        slots, pace = self._writer.slots, phase.pace
+        slots[BUSY] = 1.0
+        if now >= pace.rolls_at:
+            pace.roll(now)
+        advance, rated = 1.0, timed
+        if phase.training:
+            advance = self._move_on(step, seconds, timed)
+            rated = timed and self.num_steps > self._options.warmup_steps
+            self._record_optimizer(epoch, learning_rate, gradient_norm)
+        if loss is not None:
+            self._record_loss(phase, loss, now)
+        slots[phase.steps.counter] += 1.0
+        if rated:
+            slots[phase.steps.window] += advance
+            slots[pace.seconds] += seconds
+            slots[pace.updates] += 1.0
+        if samples is not None and self._is_count(samples, "samples"):
+            self._add(phase.samples or phase.add_samples(), samples, rated)
+        if isinstance(tokens, dict):
+            for stream, count in tokens.items():
+                self._record_tokens(phase, stream, count, rated)
+        elif tokens is not None:
+            self._record_tokens(phase, "", tokens, rated)
+        if values:
+            self.record_values(phase, values)
+        slots[BUSY] = 0.0
+
+        if phase.training:
+            if self.num_steps <= self._options.warmup_steps:
+                self.warmed_up = self.throughput_start = self.totals()
+            if self.on_trained:
+                self.on_trained(TrainedStep(self._step, advance, seconds if timed else None, loss))
+
+    def record_values(self, phase: Phase, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            slot = phase.values.get(name)
+            if slot is None:
+                if sum(len(known.values) for known in self.phases.values()) >= MAX_VALUES:
+                    self._drops.add("a new value", f"a rank has at most {MAX_VALUES} named values", LIMIT)
+                    continue
+                slot = phase.add_value(name)
+            self._writer.slots[slot] = value
+
+    def reset_throughput(self) -> None:
+        self.throughput_start = self.totals()
+
+    def totals(self) -> Totals:
+        train = self.train
+        tokens = {name: train.counted(amount) for name, amount in train.streams.items()}
+        return Totals(self._seconds, self._steps, train.counted(train.samples), tokens)
+
+    def stored(self, slot: int) -> float | None:
+        value = self._writer.slots[slot]
+        return None if value == UNSET else value
+
+    def _declare_forecasts(self) -> None:
+        writer, pace = self._writer, self.train.pace
+        if self._options.total_steps is not None:
+            ends = (self.step_slot, writer.allocate(initial=self._options.total_steps))
+            writer.derive(catalog.PROGRESS, None, "ratio", *ends)
+            writer.derive(catalog.ETA, None, "eta", *ends, *pace.rate_slots(self.train.steps.window))
+
+    def _move_on(self, step: float | None, seconds: float, timed: bool) -> float:
+        """Set the step number. Returns how many steps' work this call stands for."""
+        if step is None or not self._is_count(step, "step"):
+            step = self._step + 1.0
+        advance = step - self._step
+        if advance != self._usual_advance:
+            advance = self._plausible(advance, seconds)
+        if advance:
+            self._usual_advance, self._usual_seconds = advance, seconds
+        self._writer.slots[self.step_slot] = self._step = step
+        self.num_steps += 1
+        self._seconds += seconds
+        self._steps += advance
+        if timed:
+            self._durations.observe(seconds / advance if advance > 1.0 else seconds)
+        return advance
+
+    def _plausible(self, advance: float, seconds: float) -> float:
+        # The first step may be a resume, and step numbers go back after a rollback or with each epoch.
+        if not self.num_steps or advance < 0:
+            return self._usual_advance
+        leap = advance / self._usual_advance
+        too_fast = leap * self._usual_seconds > _IMPLAUSIBLE_SPEEDUP * seconds
+        # The first call is no yardstick: it may have included start-up, and its advance is unknown.
+        resumed = self.num_steps > 1 and leap > _IMPLAUSIBLE_SPEEDUP and too_fast
+        return self._usual_advance if resumed else advance
+
+    def _record_optimizer(self, epoch: float | None, learning_rate: float | None, gradient_norm: float | None) -> None:
+        slots = self._writer.slots
+        if epoch is not None and self._is_count(epoch, "epoch"):
+            slots[self.epoch_slot] = epoch
+        if learning_rate is not None:
+            slots[self.learning_rate_slot] = learning_rate
+        if gradient_norm is not None:
+            slots[self.gradient_norm_slot] = gradient_norm
+            if not math.isfinite(gradient_norm):
+                slots[self._nonfinite_gradients] += 1.0
+
+    def _record_loss(self, phase: Phase, loss: float, now: float) -> None:
+        slots = self._writer.slots
+        slots[phase.loss] = loss
+        if math.isfinite(loss):
+            slots[phase.loss_sum] += loss
+            slots[phase.loss_count] += 1.0
+            if loss > slots[phase.loss_max]:
+                slots[phase.loss_max] = loss
+            if phase.training:
+                self.loss_sum += loss
+                self.loss_count += 1
+            return
+        if slots[self._first_nonfinite_step] == UNSET:
+            slots[self._first_nonfinite_step] = self._step
+        slots[self._last_nonfinite_step] = self._step
+        slots[self._last_nonfinite_time] = now + slots[CLOCK_OFFSET]
+        slots[phase.nonfinite_losses] += 1.0
+        if self.unreported_nonfinite is None:
+            self.unreported_nonfinite = f"The {phase.name} loss is {loss} at step {self._step:.0f}"
+
+    def _record_tokens(self, phase: Phase, stream: str, count: float, rated: bool) -> None:
+        if not self._is_count(count, "tokens"):
+            return
+        amount = phase.streams.get(stream)
+        if amount is None:
+            if sum(len(known.streams) for known in self.phases.values()) >= MAX_STREAMS:
+                self._drops.add("a new stream", f"a rank has at most {MAX_STREAMS} token streams", LIMIT)
+                return
+            amount = phase.add_stream(stream)
+            if phase.training and self._options.seconds_per_token_at_peak and len(phase.streams) == 1:
+                self._writer.derive(catalog.MFU, None, "rate", *phase.pace.rate_slots(self._peak_seconds))
+        share = self._add(amount, count, rated)
+        if self._options.seconds_per_token_at_peak and rated and phase.training:
+            self._writer.slots[self._peak_seconds] += share * self._options.seconds_per_token_at_peak
+
+    def _add(self, amount: Amount, count: float, rated: bool) -> float:
+        # Ranks that split one model all see the same batch, which a sum over ranks must count once.
+        share = count / self._options.model_parallel_size
+        slots = self._writer.slots
+        slots[amount.counter] += share
+        if rated:
+            slots[amount.window] += share
+        return share
+
+    def _is_count(self, number: float, what: str) -> bool:
+        if 0.0 <= number < math.inf:
+            return True
+        self._drops.add(what, f"{number} is not a count")
+        return False

@@ -1,0 +1,33 @@
+"""Environment variables that both the training process and the exporter act on."""
+
+from __future__ import annotations
+
+import os
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 9464
+DEFAULT_LINGER = 20.0
+DEFAULT_RETAIN = 900.0
+
+HOST_VARIABLE = "OTEL_EXPORTER_PROMETHEUS_HOST"
+PORT_VARIABLE = "OTEL_EXPORTER_PROMETHEUS_PORT"
+
+
+def variable(name: str) -> str | None:
+    """A variable's value. An empty one counts as unset, as the OpenTelemetry specification asks."""
+    return os.environ.get(name, "").strip() or None
+
+
+def sdk_disabled() -> bool:
+    return (variable("OTEL_SDK_DISABLED") or "").lower() == "true"
+
+
+def serving_wanted() -> bool:
+    return (variable("OTEL_TRAIN_SERVE") or "").lower() not in ("0", "false", "no", "off")
+
+
+def listen_address() -> tuple[str, int]:
+    port = variable(PORT_VARIABLE) or str(DEFAULT_PORT)
+    if not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"{PORT_VARIABLE} is {port!r}. Set it to a port from 0 to 65535.")
+    return variable(HOST_VARIABLE) or DEFAULT_HOST, int(port)

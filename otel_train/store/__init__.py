@@ -1,0 +1,1 @@
+"""The state directory: one file per rank, written by the rank and read by the exporter."""

@@ -1,0 +1,85 @@
+"""Where the state directory is, and how files in it are opened."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+
+from otel_train import settings
+
+RANK_SUFFIX, LOCK_SUFFIX, SIGTERM_SUFFIX, DRAFT_SUFFIX = ".rank", ".lock", ".sigterm", ".draft"
+
+_SCHEDULER_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+
+
+class StateDirectory:
+    """A given directory, else `OTEL_TRAIN_DIR`, else one in memory for this user and scheduler job."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        given = os.fspath(path) if path is not None else settings.variable("OTEL_TRAIN_DIR")
+        self.private = given is None
+        self.path = os.path.abspath(os.path.expanduser(given) if given else _default_path())
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def create(self) -> None:
+        if not os.path.isdir(self.path):
+            os.makedirs(self.path, 0o700, exist_ok=True)
+            if not self.private:
+                os.chmod(self.path, 0o755)
+        self._check_owner()
+
+    def names(self) -> list[str]:
+        try:
+            self._check_owner()
+            return os.listdir(self.path)
+        except FileNotFoundError:
+            return []
+
+    def open_for_reading(self, name: str) -> int:
+        return self._open(name, os.O_RDONLY)
+
+    def open_for_writing(self, name: str, flags: int = 0) -> int:
+        mode = 0o600 if self.private else 0o644
+        descriptor = self._open(name, os.O_RDWR | os.O_CREAT | flags, mode)
+        # The umask must not hide a file from a sidecar with another UID. Only the owner may change the mode.
+        with contextlib.suppress(OSError):
+            os.fchmod(descriptor, mode)
+        return descriptor
+
+    def holds(self, name: str, descriptor: int) -> bool:
+        """Whether the name still leads to this open file."""
+        try:
+            return os.path.samestat(os.lstat(self.file(name)), os.fstat(descriptor))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.file(name))
+
+    def _open(self, name: str, flags: int, mode: int = 0) -> int:
+        # O_NONBLOCK, or opening a FIFO would wait for ever.
+        descriptor = os.open(self.file(name), flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise OSError(errno.EINVAL, "Not a regular file", self.file(name))
+        return descriptor
+
+    def _check_owner(self) -> None:
+        # The default name can be guessed, so another user could have made it first.
+        if self.private:
+            status = os.lstat(self.path)
+            if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+                raise PermissionError(errno.EPERM, "Not a directory of this user", self.path)
+
+
+def _default_path() -> str:
+    parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else settings.variable("TMPDIR") or "/tmp"
+    name = f"otel-train-{os.geteuid()}"
+    if job := next(filter(None, map(settings.variable, _SCHEDULER_JOB_VARIABLES)), None):
+        name += "-" + job.replace(os.sep, "_")
+    return os.path.join(parent, name)

@@ -1,0 +1,62 @@
+"""The bytes of a rank file. docs/rank-file.md describes the format.
+
+A header, then an array of doubles (slots) that the rank overwrites in place, then appended records that say
+what the slots mean.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import struct
+import zlib
+from typing import Any, NamedTuple
+
+MAGIC = b"OTELTRN\0"
+VERSION = 1
+HEADER = struct.Struct("=8sII")  # magic, version, number of slots
+SLOT_SIZE = 8
+SLOT_COUNT = 2048
+RESERVED_RECORD_BYTES = 20 * 1024
+MAX_FILE_BYTES = 4 * 1024 * 1024
+
+# Slots with a fixed meaning. Times in slots are monotonic; adding CLOCK_OFFSET gives wall time.
+RECORD_BYTES, BUSY, STATE, HEARTBEAT, CLOCK_OFFSET, FIRST_FREE_SLOT = range(6)
+
+# NaN is a value that we export, so "no value" is a finite number that no computation will produce.
+UNSET = -1.2345678987654321e-307
+
+Labels = tuple[tuple[str, str], ...]
+
+
+class DamagedFileError(Exception):
+    """The file is not, or is no longer, a rank file."""
+
+
+class RankKey(NamedTuple):
+    run: str
+    run_id: str
+    rank: int
+
+    @property
+    def stem(self) -> str:
+        """The name of this rank's files. Hashed, since users' names can hold anything."""
+        digest = hashlib.blake2b(json.dumps([self.run, self.run_id]).encode(), digest_size=10)
+        return f"{digest.hexdigest()}-{self.rank}"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"run": self.run, "run_id": self.run_id, "rank": str(self.rank)}
+
+
+def encode_record(record: dict[str, Any]) -> bytes:
+    text = json.dumps(record, separators=(",", ":")).encode()
+    return b"%08x %s\n" % (zlib.crc32(text), text)
+
+
+def decode_record(line: bytes) -> dict[str, Any]:
+    checksum, _, text = line.partition(b" ")
+    if checksum != b"%08x" % zlib.crc32(text):
+        raise DamagedFileError("a record fails its checksum")
+    record: dict[str, Any] = json.loads(text)
+    return record

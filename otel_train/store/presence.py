@@ -1,0 +1,56 @@
+"""How ranks and exporters learn who serves a state directory.
+
+`otel-train serve` locks the byte of `serve.lock` that is its port number. The exporter that a rank starts
+holds a `flock` on `exporter.lock`, which the rank takes and hands down, so that of many ranks only one starts
+it. That exporter has no terminal, and reports to the ranks through `exporter.json`.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+from typing import NamedTuple
+
+from otel_train.store import locks
+from otel_train.store.directory import DRAFT_SUFFIX, StateDirectory
+
+SERVE_LOCK = "serve.lock"
+EXPORTER_LOCK = "exporter.lock"
+EXPORTER_LOG = "exporter.log"
+EXPORTER_STATUS = "exporter.json"
+
+
+class ExporterStatus(NamedTuple):
+    pid: int
+    url: str | None
+    problems: list[str]
+
+
+def take_exporter_lock(directory: StateDirectory) -> int | None:
+    """The locked descriptor for a new exporter to inherit, or None if the directory is served."""
+    if locks.is_locked(directory, SERVE_LOCK):
+        return None
+    descriptor = directory.open_for_writing(EXPORTER_LOCK)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def write_status(directory: StateDirectory, status: ExporterStatus) -> None:
+    draft = EXPORTER_STATUS + DRAFT_SUFFIX
+    with open(directory.open_for_writing(draft, os.O_TRUNC), "w") as file:
+        json.dump(status._asdict(), file)
+    os.replace(directory.file(draft), directory.file(EXPORTER_STATUS))
+
+
+def read_status(directory: StateDirectory) -> ExporterStatus | None:
+    try:
+        with open(directory.open_for_reading(EXPORTER_STATUS)) as file:
+            fields = json.load(file)
+        return ExporterStatus(fields["pid"], fields["url"], fields["problems"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None

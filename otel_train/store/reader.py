@@ -1,0 +1,156 @@
+"""Reads one rank file into a snapshot. Uses `pread`, since a mapped file that is truncated raises SIGBUS."""
+
+from __future__ import annotations
+
+import os
+import struct
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from otel_train import catalog
+from otel_train.catalog import Metric
+from otel_train.store import formulas, layout, locks, records
+from otel_train.store.directory import LOCK_SUFFIX, RANK_SUFFIX, SIGTERM_SUFFIX, StateDirectory
+from otel_train.store.formulas import Buckets, Moment
+from otel_train.store.layout import DamagedFileError, Labels
+from otel_train.store.records import Attempt, Series
+
+# A SIGTERM explains an end for this long. A rank that lives on for longer has ignored it.
+SIGTERM_GRACE_SECONDS = 600.0
+
+_READ_TRIES = 12
+_KILLED_REASON: Labels = (("reason", catalog.KILLED),)
+
+
+class NewerFormatError(Exception):
+    """The file comes from a later release, whose format this one cannot know."""
+
+
+class Snapshot(NamedTuple):
+    attempt: Attempt
+    state: str
+    heartbeat: float  # wall time; for an ended rank, its end
+    metrics: dict[str, Metric]
+    samples: dict[tuple[str, Labels], float | Buckets]
+
+
+def read_rank(directory: StateDirectory, stem: str, now: float) -> Snapshot:
+    """The rank as it stands at the wall time `now`."""
+    name = stem + RANK_SUFFIX
+    while True:
+        descriptor = directory.open_for_reading(name)
+        try:
+            snapshot = _read(directory, stem, descriptor, now)
+            # A restart replaces the file and then its SIGTERM evidence, which we may have misread.
+            if directory.holds(name, descriptor):
+                return snapshot
+        except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise DamagedFileError(f"its content is invalid ({error})") from error
+        finally:
+            os.close(descriptor)
+
+
+def asked_to_stop(directory: StateDirectory, stem: str, ended_at: float) -> bool:
+    try:
+        evidence = os.lstat(directory.file(stem + SIGTERM_SUFFIX))
+    except OSError:
+        return False
+    return evidence.st_size > 1 and ended_at - evidence.st_mtime < SIGTERM_GRACE_SECONDS
+
+
+def _read(directory: StateDirectory, stem: str, descriptor: int, now: float) -> Snapshot:
+    slot_bytes = _read_header(descriptor) * layout.SLOT_SIZE
+    records_at = layout.HEADER.size + slot_bytes
+    attempt = records.parse(os.pread(descriptor, 8192, records_at).partition(b"\n")[0])
+    if not isinstance(attempt, Attempt) or attempt.key.stem != stem:
+        raise DamagedFileError("it is not the file of the rank that its name says")
+
+    # The lock comes first: a rank writes its final state and then lets go, so this order invents no kill.
+    alive = locks.is_locked(directory, stem + LOCK_SUFFIX, 1 + attempt.number)
+    slots = _read_slots(descriptor, slot_bytes, alive)
+    heartbeat = slots[layout.HEARTBEAT] + slots[layout.CLOCK_OFFSET]
+    if not 0 < heartbeat < 2**33 or slots[layout.STATE] not in range(len(catalog.STATES)):
+        raise DamagedFileError("its state is invalid")
+    state = catalog.STATES[int(slots[layout.STATE])]
+    if state == catalog.RUNNING and not alive:
+        state = catalog.TERMINATED if asked_to_stop(directory, stem, heartbeat) else catalog.KILLED
+
+    snapshot = Snapshot(attempt, state, heartbeat, {}, {})
+    moment = Moment(slots, now - slots[layout.CLOCK_OFFSET], state != catalog.RUNNING)
+    for line in _read_records(descriptor, records_at, int(slots[layout.RECORD_BYTES])):
+        record = records.parse(line)
+        if isinstance(record, Series):
+            _add_sample(snapshot, record, moment)
+        elif isinstance(record, Metric):
+            snapshot.metrics[record.name] = record
+    _add_state(snapshot)
+    return snapshot
+
+
+def _read_header(descriptor: int) -> int:
+    try:
+        magic, version, slot_count = layout.HEADER.unpack(os.pread(descriptor, layout.HEADER.size, 0))
+    except struct.error:
+        raise DamagedFileError("it is cut short") from None
+    if magic != layout.MAGIC or version == 0:
+        raise DamagedFileError("it is not a rank file")
+    if version > layout.VERSION:
+        raise NewerFormatError(f"it has format {version}. Upgrade otel-train where the exporter runs")
+    if slot_count * layout.SLOT_SIZE > layout.MAX_FILE_BYTES:
+        raise DamagedFileError("its header is invalid")
+    return int(slot_count)
+
+
+def _read_slots(descriptor: int, size: int, alive: bool) -> Sequence[float]:
+    """The slots between two updates, so that a sum and its count belong together."""
+    image = os.pread(descriptor, size, layout.HEADER.size)
+    for tries in range(_READ_TRIES if alive else 0):
+        earlier, image = image, os.pread(descriptor, size, layout.HEADER.size)
+        if image == earlier and not memoryview(image).cast("d")[layout.BUSY]:
+            break
+        if tries:
+            time.sleep(0.001)
+    if len(image) < size:
+        raise DamagedFileError("it is cut short")
+    return memoryview(image).cast("d")
+
+
+def _read_records(descriptor: int, offset: int, size: int) -> list[bytes]:
+    if not 0 < size <= layout.MAX_FILE_BYTES:
+        raise DamagedFileError("its records are missing")
+    text = os.pread(descriptor, size, offset)
+    if len(text) < size:
+        raise DamagedFileError("it is cut short")
+    return text.splitlines()
+
+
+def _add_sample(snapshot: Snapshot, series: Series, moment: Moment) -> None:
+    formula, metric = formulas.BY_NAME.get(series.formula), snapshot.metrics.get(series.metric)
+    if formula is None or metric is None:
+        return  # from a later release; the rest of the file is still good
+    sample = formula(moment, *series.slots)
+    if sample is None:
+        return
+    bucket_count = len(sample.counts) if isinstance(sample, Buckets) else 0
+    if bucket_count != (len(metric.bounds) + 1 if metric.kind == catalog.HISTOGRAM else 0):
+        raise DamagedFileError(f"a series does not fit {metric.name}")
+    snapshot.samples[series.metric, series.labels] = sample
+
+
+def _add_state(snapshot: Snapshot) -> None:
+    """What the rank could not write itself, because it may have died without warning."""
+
+    def put(metric: Metric, labels: Labels, sample: float) -> None:
+        snapshot.metrics[metric.name] = metric
+        snapshot.samples[metric.name, labels] = sample
+
+    for state in catalog.STATES:
+        put(catalog.RANK_STATE, (("state", state),), float(state == snapshot.state))
+    put(catalog.HEARTBEAT_TIME, (), snapshot.heartbeat)
+    if snapshot.state == catalog.KILLED:
+        kills = snapshot.samples.get((catalog.FAILURES.name, _KILLED_REASON))
+        put(catalog.FAILURES, _KILLED_REASON, kills + 1 if isinstance(kills, float) else 1.0)
+        put(catalog.LAST_FAILURE_TIME, _KILLED_REASON, snapshot.heartbeat)
+        for key in [key for key in snapshot.samples if key[0] == catalog.LAST_FAILURE_INFO.name]:
+            del snapshot.samples[key]

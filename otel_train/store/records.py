@@ -1,0 +1,93 @@
+"""The records in which a rank file describes itself, and the checks that keep a bad one out of a scrape."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from typing import Any, NamedTuple
+
+from otel_train import catalog
+from otel_train.catalog import Metric
+from otel_train.store.layout import DamagedFileError, Labels, RankKey, decode_record, encode_record
+
+LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+_METRIC_NAME = re.compile(r"(training|otel_train)(\.[a-z][a-z0-9_]*)+")
+
+
+class Attempt(NamedTuple):
+    key: RankKey
+    number: int
+    counting_since: float  # wall time at which the first attempt's counters were 0
+
+    def encode(self) -> bytes:
+        return encode_record(
+            {"type": "rank", **self.key._asdict(), "attempt": self.number, "since": self.counting_since}
+        )
+
+
+class Series(NamedTuple):
+    metric: str
+    labels: Labels
+    formula: str
+    slots: tuple[int, ...]
+
+    def encode(self) -> bytes:
+        return encode_record({"type": "series", **self._asdict(), "labels": dict(self.labels)})
+
+
+def encode_metric(metric: Metric) -> bytes:
+    fields = {name: field for name, field in metric._asdict().items() if field and name != "labels"}
+    return encode_record({"type": "metric", **fields})
+
+
+# Ranks write mostly the same lines, and every scrape meets them again.
+@functools.lru_cache(maxsize=16384)
+def parse(line: bytes) -> Attempt | Metric | Series | None:
+    """One record, or None for a type that a later release added."""
+    record = decode_record(line)
+    parser = _PARSERS.get(record["type"])
+    return parser(record) if parser else None
+
+
+def _attempt(record: dict[str, Any]) -> Attempt:
+    key = RankKey(_text(record["run"]), _text(record["run_id"]), int(record["rank"]))
+    number, since = int(record["attempt"]), float(record["since"])
+    _require(0 <= number < 2**31 and 0 <= since < 2**33, "the attempt is out of range")
+    return Attempt(key, number, since)
+
+
+def _metric(record: dict[str, Any]) -> Metric | None:
+    if record["kind"] not in (catalog.GAUGE, catalog.COUNTER, catalog.HISTOGRAM):
+        return None
+    _require(_METRIC_NAME.fullmatch(record["name"]), "a metric's name is invalid")
+    bounds = tuple(map(float, record.get("bounds", ())))
+    _require(all(map(math.isfinite, bounds)) and list(bounds) == sorted(set(bounds)), "bounds are invalid")
+    return Metric(
+        record["name"],
+        record["kind"],
+        _text(record["help"]),
+        _text(record.get("unit", "")),
+        bounds=bounds,
+        event=bool(record.get("event")),
+    )
+
+
+def _series(record: dict[str, Any]) -> Series:
+    labels = tuple(sorted((name, _text(text)) for name, text in record["labels"].items()))
+    for name, _ in labels:
+        _require(LABEL_NAME.fullmatch(name) and name not in (*catalog.RANK_LABELS, "le"), "a label is invalid")
+    return Series(_text(record["metric"]), labels, _text(record["formula"]), tuple(map(int, record["slots"])))
+
+
+def _text(field: str) -> str:
+    """Raises for anything but text that UTF-8 can hold."""
+    return field.encode().decode()
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise DamagedFileError(problem)
+
+
+_PARSERS = {"rank": _attempt, "metric": _metric, "series": _series}
