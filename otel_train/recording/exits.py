@@ -55,6 +55,10 @@ def belongs_to_parent(key: RankKey) -> bool:
     return key in _parents_keys
 
 
+def parents_run_id(name: str) -> str | None:
+    return next((key.run_id for key in _parents_keys if key.run == name), None)
+
+
 def _install_hooks() -> None:
     earlier_hook, earlier_thread_hook, earlier_exit = sys.excepthook, threading.excepthook, sys.exit
 

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import NamedTuple
 
-from otel_train.recording import launchers
+from otel_train.recording import exits, launchers
 from otel_train.recording.launchers import Placement
 from otel_train.recording.text import MAX_NAME_LENGTH, as_label, shorten
 from otel_train.settings import variable
@@ -33,7 +33,7 @@ def identify(name: str | None, run_id: str | None, rank: int | None) -> Identity
     name = name or _clean(
         variable("OTEL_TRAIN_RUN") or placement.name or launchers.scheduler_job_name() or _script_name()
     )
-    run_id = run_id or _clean(variable("OTEL_TRAIN_RUN_ID") or _job_id(placement))
+    run_id = run_id or _clean(exits.parents_run_id(name) or variable("OTEL_TRAIN_RUN_ID") or _job_id(placement))
     key = RankKey(name, run_id, placement.rank if rank is None else rank)
     return Identity(key, placement.launcher, placement.world_size)
 

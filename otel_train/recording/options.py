@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import os
 from collections.abc import Mapping
@@ -33,7 +32,7 @@ def optional_integer(argument: str, given: object, minimum: int) -> int | None:
 def optional_amount(argument: str, given: object) -> float | None:
     if given is None:
         return None
-    if isinstance(given, bool) or not isinstance(given, numbers.Real) or not 0 < float(given) < math.inf:
+    if isinstance(given, bool) or not isinstance(given, numbers.Real) or given <= 0 or not given < 1e100:
         raise ValueError(f"{argument} is {given!r}. Pass a number above 0, or None if it is unknown.")
     return float(given)
 

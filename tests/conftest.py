@@ -1,0 +1,123 @@
+import os
+import shutil
+import signal
+import sys
+
+import pytest
+from prometheus_client import generate_latest
+
+from otel_train import Run
+from otel_train.export.prometheus import PrometheusReader
+from otel_train.export.resource import exporter_resource
+from otel_train.store import presence
+from otel_train.store.clock import Clock
+from otel_train.store.directory import StateDirectory
+from otel_train.store.scanner import Scanner
+from tests.support.fake_torch import FakeTorch
+from tests.support.metrics import Metrics
+from tests.support.system import Processes, free_port, is_running
+
+_OUTSIDE_INFLUENCES = (
+    *("OTEL_", "SLURM_", "PBS_", "LSB_", "OMPI_", "PMI", "PET_", "RAY_", "PADDLE_", "MS_", "TORCHELASTIC_"),
+    *("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_"),
+)
+
+
+@pytest.fixture(autouse=True)
+def state(tmp_path, monkeypatch):
+    """The state directory, in an environment with no launcher, no exporter and no default port."""
+    for name in [name for name in os.environ if name.startswith(_OUTSIDE_INFLUENCES)]:
+        monkeypatch.delenv(name)
+    path = tmp_path / "state"
+    monkeypatch.setenv("OTEL_TRAIN_DIR", str(path))
+    monkeypatch.setenv("OTEL_TRAIN_SERVE", "0")
+    monkeypatch.setenv("OTEL_EXPORTER_PROMETHEUS_PORT", "0")
+    yield path
+    status = presence.read_status(StateDirectory(path))
+    if status and is_running(status.pid):
+        os.kill(status.pid, signal.SIGKILL)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture
+def processes(tmp_path, state):
+    started = Processes(tmp_path)
+    yield started
+    started.end_all()
+
+
+@pytest.fixture
+def autostart_url(monkeypatch):
+    """Lets Run start an exporter, and returns where that will listen."""
+    port = free_port()
+    monkeypatch.delenv("OTEL_TRAIN_SERVE")
+    monkeypatch.setenv("OTEL_EXPORTER_PROMETHEUS_PORT", str(port))
+    return f"http://127.0.0.1:{port}"
+
+
+class FakeClock:
+    def __init__(self):
+        self.elapsed = 0.0
+        self.epoch = 1_800_000_000.0
+
+    def advance(self, seconds):
+        self.elapsed += seconds
+
+    def monotonic(self):
+        return 1000.0 + self.elapsed
+
+    def wall(self):
+        return self.epoch + self.elapsed
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time stands still for runs and scrapes in this process, until the test advances it."""
+    fake = FakeClock()
+    monkeypatch.setattr(Run, "_clock", Clock(fake.monotonic, fake.wall))
+    return fake
+
+
+@pytest.fixture
+def start_run(state, caplog):
+    runs = []
+
+    def start(name="test", **options):
+        runs.append(Run(name, **options))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.close()
+    assert not [record for record in caplog.get_records("call") if "internal error" in record.getMessage()]
+
+
+@pytest.fixture
+def run(start_run, clock):
+    return start_run()
+
+
+@pytest.fixture
+def scanner(state):
+    return Scanner(StateDirectory(state), clock=Clock(wall=lambda: Run._clock.wall()))
+
+
+@pytest.fixture
+def scrape(scanner):
+    reader = PrometheusReader(exporter_resource(scanner.directory))
+    return lambda: Metrics(generate_latest(reader.expose(scanner.scan())).decode())
+
+
+@pytest.fixture
+def warnings(caplog):
+    return lambda: [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.fixture
+def use_fake_torch(monkeypatch):
+    def use(*devices):
+        torch = FakeTorch(*devices)
+        monkeypatch.setitem(sys.modules, "torch", torch)
+        return torch
+
+    return use

@@ -1,0 +1,214 @@
+import signal
+
+import pytest
+import torch
+
+from otel_train.recording.endings import ending_of
+from tests.support.system import wait_for
+
+
+def failure(metrics):
+    (sample,) = metrics.select("training_last_failure_info")
+    return sample.labels["reason"], sample.labels["type"], sample.labels["message"]
+
+
+def caused_by(cause):
+    error = RuntimeError("the step failed")
+    error.__cause__ = cause
+    return error
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        raise ValueError
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (torch.OutOfMemoryError("Tried to allocate 2.00 GiB"), "oom"),
+        (MemoryError(), "oom"),
+        (RuntimeError("CUDA error: out of memory"), "oom"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), "oom"),
+        (RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes"), "oom"),
+        (OSError(12, "Cannot allocate memory"), "oom"),
+        (caused_by(MemoryError()), "oom"),
+        (ValueError("Loss is nan, stopping training"), "nonfinite"),
+        (RuntimeError("Model diverged with loss = NaN."), "nonfinite"),
+        (RuntimeError("Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5)"), "collective_timeout"),
+        (RuntimeError("Timed out waiting 2000ms for recv operation to complete"), "collective_timeout"),
+        (TimeoutError("reading the data set timed out"), "exception"),
+        (KeyError("loss_info"), "exception"),
+        (FileNotFoundError("/data/bloom/zoom"), "exception"),
+        (Unprintable(), "exception"),
+    ],
+    ids=repr,
+)
+def test_the_reason_comes_from_the_type_or_the_message(error, reason):
+    assert ending_of(error)[:2] == ("failed", reason)
+
+
+def test_a_real_allocation_failure_leaves_the_rank_failed(run, clock, scrape):
+    with pytest.raises(RuntimeError), run:
+        torch.empty(2**60, dtype=torch.uint8)
+
+    metrics = scrape()
+    assert (metrics.state(), failure(metrics)[:2]) == ("failed", ("oom", "RuntimeError"))
+    assert metrics.value("training_failures_total", reason="oom") == 1
+    assert metrics.by("reason", "training_last_failure_timestamp_seconds") == {"oom": clock.wall()}
+    assert run.summary()["failure"]["reason"] == "oom"
+
+
+BOOM = ("exception", "ValueError", "boom")
+ENDINGS = {
+    "with": ("with Run(): pass", 0, "complete", None),
+    "with, exit 0": ("with Run(): sys.exit(0)", 0, "complete", None),
+    "with, exit 3": ("with Run(): raise SystemExit(3)", 3, "failed", ("exception", "SystemExit", "3")),
+    "with, exception": ("with Run(): raise ValueError('boom')", 1, "failed", BOOM),
+    "with, Ctrl-C": ("with Run(): signal.raise_signal(2)", -2, "terminated", None),
+    "bare": ("Run().step(1.0)", 0, "complete", None),
+    "bare, exception": ("Run()\nraise ValueError('boom')", 1, "failed", BOOM),
+    "bare, own excepthook": ("Run()\nsys.excepthook = print\nraise ValueError('boom')", 1, "failed", BOOM),
+    "bare, exit 0": ("Run()\nsys.exit()", 0, "complete", None),
+    "bare, exit 3": ("Run()\nsys.exit(3)", 3, "failed", ("exception", "SystemExit", "3")),
+    "bare, exit in except": ("Run()\ntry: raise ValueError('boom')\nexcept Exception: sys.exit(1)", 1, "failed", BOOM),
+    "bare, caught exit": ("r = Run()\ntry: sys.exit(2)\nexcept SystemExit: r.step()", 0, "complete", None),
+    "bare, Ctrl-C": ("Run()\nsignal.raise_signal(2)", -2, "terminated", None),
+    "close in finally": ("r = Run()\ntry: raise ValueError('boom')\nfinally: r.close()", 1, "failed", BOOM),
+    "all in except": ("try: import nothing\nexcept ImportError: Run().close()", 0, "complete", None),
+    "training thread": (
+        "import threading\nr = Run()\ndef train(): r.step(); raise ValueError('boom')\n"
+        "threading.Thread(target=train).start()",
+        *(0, "failed", BOOM),
+    ),
+    "other thread": ("import threading\nRun()\nthreading.Thread(target=lambda: 1 / 0).start()", 0, "complete", None),
+    "SIGTERM": ("with Run(): signal.raise_signal(15)", -15, "terminated", None),
+    "SIGKILL": ("with Run(): signal.raise_signal(9)", -9, "killed", None),
+    "os._exit": ("with Run(): os._exit(1)", 1, "killed", None),
+}
+
+
+@pytest.mark.parametrize(("script", "status", "state_name", "details"), ENDINGS.values(), ids=ENDINGS)
+def test_every_way_to_end_is_told_apart(processes, scrape, script, status, state_name, details):
+    processes.python(script).finish(status)
+
+    metrics = scrape()
+    assert metrics.state() == state_name
+    assert sum(metrics.by("reason", "training_failures_total").values()) == (state_name in ("failed", "killed"))
+    assert (failure(metrics) if metrics.select("training_last_failure_info") else None) == details
+
+
+def test_an_exception_shows_at_once_though_a_thread_keeps_the_process_alive(processes, scrape):
+    job = processes.python("""
+        import threading
+        Run()
+        threading.Thread(target=time.sleep, args=(100,)).start()
+        raise ValueError("boom")
+    """)
+
+    wait_for(lambda: scrape().value("training_rank_state", state="failed"))
+    assert job.poll() is None
+    assert "ValueError: boom" in job.log
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_ranks_in_multiprocessing_children_end_truthfully_without_with(processes, scrape, method):
+    processes.python(f"""
+        import multiprocessing
+        def train(rank):
+            Run(rank=rank).step(1.0)
+            if rank:
+                raise ValueError("boom")
+        if __name__ == "__main__":
+            for rank in range(2):
+                multiprocessing.get_context("{method}").Process(target=train, args=(rank,)).start()
+    """).finish()
+
+    assert (scrape().state(rank=0), scrape().state(rank=1), failure(scrape())) == ("complete", "failed", BOOM)
+    assert len(scrape().by("run_id", "training_rank_info")) == 1
+
+
+def test_sigterm_ends_a_rank_that_is_blocked_in_c(processes, scrape):
+    job = processes.paused("""
+        import ctypes
+        first, second = Run("first"), Run("second")
+        library = ctypes.PyDLL(None)
+        mutex = ctypes.create_string_buffer(64)
+        library.pthread_mutex_lock(mutex)
+        print(flush=True)
+        library.pthread_mutex_lock(mutex)
+    """)
+
+    assert job.stop(signal.SIGTERM) == -signal.SIGTERM
+    assert (scrape().state(run="first"), scrape().state(run="second")) == ("terminated", "terminated")
+
+
+@pytest.mark.parametrize("lines", [("handle()", "run = Run()"), ("run = Run()", "handle()")], ids=["before", "after"])
+def test_a_scripts_own_sigterm_handler_still_runs(processes, scrape, lines):
+    job = processes.paused(f"""
+        def handle():
+            signal.signal(signal.SIGTERM, lambda *_: (print("saved"), sys.exit(143)))
+        {lines[0]}
+        {lines[1]}
+        with run:
+            run.step(1.0)
+            print(flush=True)
+            os.read(os.pipe()[0], 1)
+    """)
+    job.terminate()
+
+    assert job.finish(143) == "saved\n"
+    assert scrape().state() == "terminated"
+
+
+def test_a_handler_set_during_the_run_survives_close(processes):
+    job = processes.python("""
+        with Run():
+            signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+        signal.raise_signal(signal.SIGTERM)
+    """)
+
+    assert job.finish() == "handled\n"
+
+
+def test_sigterm_is_still_noticed_after_a_script_restores_the_default(processes, scrape):
+    processes.python("""
+        run = Run()
+        signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, print))
+        time.sleep(1.1)
+        run.step(1.0)
+        signal.raise_signal(signal.SIGTERM)
+    """).finish(-signal.SIGTERM)
+
+    assert scrape().state() == "terminated"
+
+
+def test_a_signal_handler_may_call_the_run_during_a_step(processes, scrape):
+    processes.python("""
+        run = Run()
+        def checkpoint(*_):
+            with run.stage("checkpointing"):
+                run.summary()
+        signal.signal(signal.SIGALRM, checkpoint)
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+        for _ in range(30_000):
+            run.step(1.0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """).finish()
+
+    assert scrape().value("training_steps_total", phase="train") == 30_000
+
+
+def test_a_real_collective_timeout_is_named_and_the_peer_is_terminated(processes, scrape):
+    script = """
+        import datetime, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+        with Run():
+            if dist.get_rank() == 1:
+                time.sleep(100)
+            dist.all_reduce(torch.ones(1), group=group)
+    """
+    processes.torchrun(script, "--nproc-per-node=2").finish(1)
+
+    assert (failure(scrape())[0], scrape().state(rank=1)) == ("collective_timeout", "terminated")

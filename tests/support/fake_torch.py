@@ -1,0 +1,169 @@
+"""A stand-in for torch on CUDA. It records each call, and fails on any that would wait or initialise CUDA."""
+
+import contextlib
+import sys
+import threading
+import types
+
+GB = 10**9
+
+
+class Harm(BaseException):
+    """Not an Exception, so that no handler of ours can hide it from the test."""
+
+
+def uuid_of(board):
+    """As CUDA spells the UUID of a board in fake_nvml.c."""
+    return f"0000000{board}-aaaa-bbbb-cccc-dddddddddddd"
+
+
+class Device:
+    def __init__(self, total, uuid):
+        self.total, self.uuid, self.fraction = total, uuid, 1.0
+        self.allocated = self.reserved = self.retries = self.ooms = 0
+        self.reset_peaks()
+
+    def use(self, allocated, reserved=None):
+        self.allocated, self.reserved = allocated, reserved or allocated
+        self.allocated_peak = max(self.allocated_peak, self.allocated)
+        self.reserved_peak = max(self.reserved_peak, self.reserved)
+
+    def reset_peaks(self):
+        self.allocated_peak, self.reserved_peak = self.allocated, self.reserved
+
+
+class Cuda:
+    def __init__(self, devices):
+        self.devices = devices
+        self.initialised = self.capturing = self.broken = False
+        self.calls = []  # name, device index, thread
+        self.queue = []  # work that the device has not done yet
+        self._current = threading.local()
+
+    def set_device(self, index):
+        self.initialised = True
+        self._current.index = index
+        return self.devices[index]
+
+    def catch_up(self, operations=None):
+        for _ in range(len(self.queue) if operations is None else operations):
+            self.queue.pop(0)()
+
+    def is_initialized(self):
+        return self.initialised
+
+    def is_current_stream_capturing(self):
+        return self.capturing
+
+    def device_count(self):
+        return len(self.devices)
+
+    def current_device(self):
+        self.note("current_device")
+        return getattr(self._current, "index", 0)
+
+    def current_stream(self, device):
+        self.note("current_stream", device.index)
+        return device.index
+
+    def get_device_properties(self, index):
+        self.note("get_device_properties", index)
+        device = self.devices[index]
+        return types.SimpleNamespace(name="Fake GPU", total_memory=device.total, uuid=device.uuid)
+
+    def get_per_process_memory_fraction(self, index):
+        self.note("get_per_process_memory_fraction", index)
+        return self.devices[index].fraction
+
+    def memory_stats_as_nested_dict(self, index):
+        self.note("memory_stats", index)
+        device = self.devices[index]
+        return {
+            "allocated_bytes": {"all": {"current": device.allocated, "peak": device.allocated_peak}},
+            "reserved_bytes": {"all": {"current": device.reserved, "peak": device.reserved_peak}},
+            "num_alloc_retries": device.retries,
+            "num_ooms": device.ooms,
+        }
+
+    def Event(self):
+        return Event(self)
+
+    def note(self, name, index=None):
+        self.calls.append((name, index, threading.current_thread()))
+        if not self.initialised:
+            raise Harm(f"{name} would initialise CUDA")
+        if self.capturing and name in ("query", "pin"):
+            raise Harm(f"{name} would abort the graph capture")
+
+
+class Event:
+    def __init__(self, cuda):
+        self._cuda, self._done = cuda, False
+
+    def record(self, stream):
+        self._cuda.queue.append(lambda: setattr(self, "_done", True))
+
+    def query(self):
+        self._cuda.note("query")
+        if self._cuda.broken:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        return self._done
+
+
+class Tensor:
+    """A scalar on the device. Its views share one cell, as views share storage."""
+
+    dtype = "float32"
+
+    def __init__(self, cell, index):
+        self.cell = cell
+        self.device = types.SimpleNamespace(type="cuda", index=index)
+
+    def numel(self):
+        return 1
+
+    def detach(self):
+        return Tensor(self.cell, self.device.index)
+
+    def reshape(self, shape):
+        return self.detach()
+
+    def item(self):
+        raise Harm("a blocking read")
+
+    __float__ = __int__ = __bool__ = cpu = tolist = item
+
+
+class PinnedScalar:
+    def __init__(self, cuda):
+        self._cuda, self._value = cuda, -12345.0
+
+    def copy_(self, source, non_blocking=False):
+        if not non_blocking:
+            raise Harm("a blocking copy")
+        self._cuda.queue.append(lambda: setattr(self, "_value", source.cell[0]))
+
+    def item(self):
+        return self._value
+
+
+class FakeTorch(types.ModuleType):
+    Tensor = Tensor
+
+    def __init__(self, *devices):
+        super().__init__("torch")
+        self.cuda = Cuda(devices or [Device(80 * GB, uuid_of(0))])
+
+    def install(self):
+        sys.modules["torch"] = self
+        return self
+
+    def tensor(self, value, index=0):
+        return Tensor([value], index)
+
+    def inference_mode(self, mode):
+        return contextlib.nullcontext()
+
+    def empty(self, size, *, dtype, device, pin_memory):
+        self.cuda.note("pin")
+        return types.SimpleNamespace(unbind=lambda: [PinnedScalar(self.cuda) for _ in range(size)])

@@ -1,0 +1,113 @@
+"""Real Prometheus, and OTLP receivers that keep what they get."""
+
+import gzip
+import http.server
+import json
+import subprocess
+import threading
+import urllib.parse
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as service
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2_grpc as service_grpc
+
+from tests.support.metrics import open_url
+from tests.support.system import free_port, wait_for
+
+
+def assert_promtool_accepts(text):
+    result = subprocess.run(["promtool", "check", "metrics"], input=text.encode(), capture_output=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
+
+
+class Prometheus:
+    def __init__(self, processes, folder, target_port, interval="1s"):
+        scrape = {"job_name": "training", "static_configs": [{"targets": [f"127.0.0.1:{target_port}"]}]}
+        config = folder / "prometheus.yml"
+        config.write_text(json.dumps({"global": {"scrape_interval": interval}, "scrape_configs": [scrape]}))
+        self._address = f"127.0.0.1:{free_port()}"
+        processes.start(
+            "prometheus",
+            f"--config.file={config}",
+            f"--storage.tsdb.path={folder / 'tsdb'}",
+            f"--web.listen-address={self._address}",
+        )
+        wait_for(lambda: self.query("1"))
+
+    def query(self, promql):
+        with open_url(f"http://{self._address}/api/v1/query?{urllib.parse.urlencode({'query': promql})}") as reply:
+            return json.load(reply)["data"]["result"]
+
+    def by_rank(self, promql):
+        result = self.query(promql)
+        values = {int(series["metric"]["rank"]): float(series["value"][1]) for series in result}
+        assert len(values) == len(result), result
+        return values
+
+
+class OtlpReceiver(service_grpc.MetricsServiceServicer):
+    def __init__(self, protocol):
+        self.requests = []
+        self.headers = {}
+        self.paths = set()
+        port = self._serve_grpc() if protocol == "grpc" else self._serve_http()
+        self.environment = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+        }
+
+    def Export(self, request, context):
+        self.headers = dict(context.invocation_metadata())
+        self.requests.append(request)
+        return service.ExportMetricsServiceResponse()
+
+    def metrics(self):
+        """The latest version of each metric, by name."""
+        return {
+            metric.name: metric
+            for request in list(self.requests)
+            for scope in request.resource_metrics[0].scope_metrics
+            for metric in scope.metrics
+        }
+
+    def resource(self):
+        return attributes(self.requests[-1].resource_metrics[0].resource)
+
+    def _serve_grpc(self):
+        server = grpc.server(ThreadPoolExecutor(2))
+        service_grpc.add_MetricsServiceServicer_to_server(self, server)
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        self.close = lambda: server.stop(0).wait()
+        return port
+
+    def _serve_http(self):
+        receiver = self
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = self.rfile.read(int(self.headers["Content-Length"]))
+                body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
+                receiver.headers = {name.lower(): value for name, value in self.headers.items()}
+                receiver.paths.add(self.path)
+                receiver.requests.append(service.ExportMetricsServiceRequest.FromString(body))
+                self.send_response(200)
+                self.send_header("Content-Length", "0")
+                self.end_headers()
+
+            def log_message(self, *arguments):
+                pass
+
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        self.close = lambda: (server.shutdown(), server.server_close())
+        return server.server_address[1]
+
+
+def attributes(message):
+    return {attribute.key: attribute.value.string_value for attribute in message.attributes}
+
+
+def points(metric):
+    return getattr(metric, metric.WhichOneof("data")).data_points
