@@ -16,7 +16,7 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
 
 test-frameworks: .venv-frameworks/.installed
-	.venv-frameworks/bin/pytest tests/frameworks $(PYTEST_ARGS)
+	PATH="$(CURDIR)/.venv-frameworks/bin:$$PATH" pytest tests/frameworks $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,92 @@
+"""Tensors and launchers of the real frameworks, on CPU. `make test-frameworks` runs these."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.system import in_namespaces
+
+PROGRAMS = Path(sys.executable).parent
+
+TENSORS = {
+    "jax": "from jax.numpy import array as tensor",
+    "tensorflow": "from tensorflow import constant as tensor",
+    "tensorflow variable": "from tensorflow import Variable as tensor",
+    "paddle": "from paddle import to_tensor as tensor",
+    "mindspore": "from mindspore import Tensor as tensor",
+}
+
+
+@pytest.fixture
+def offline():
+    """These programs listen on all interfaces and look for hosts, so they get a network of their own."""
+    return in_namespaces("ip link set lo up && hostname localhost", "--net", "--uts")
+
+
+@pytest.mark.parametrize("import_line", TENSORS.values(), ids=TENSORS)
+def test_scalar_tensors_are_taken_and_larger_ones_dropped(processes, scrape, offline, import_line):
+    script = f"""
+        {import_line}
+        with Run() as run:
+            run.step(tensor(math.nan))
+            run.step(tensor(2.5), step=tensor(7), tokens=tensor([3]), grad_norm=tensor([1.0, 2.0]))
+    """
+    processes.python(script, prefix=offline).finish()
+
+    metrics = scrape()
+    assert [metrics.value(f"training_{name}") for name in ("loss", "step", "tokens_total")] == [2.5, 7, 3]
+    assert (metrics.value("training_first_nonfinite_step"), metrics.dropped()) == (1, 1)
+
+
+def test_a_jax_value_that_is_still_being_computed_is_not_waited_for(processes, offline):
+    script = """
+        import jax
+        slow = jax.jit(lambda x: jax.lax.fori_loop(0, 300, lambda _, x: x @ x, x).sum())
+        with Run() as run:
+            loss = slow(jax.numpy.eye(512))
+            run.step(loss)
+            print(loss.is_ready())
+        print(run.summary()["loss"])
+    """
+
+    assert processes.python(script, prefix=offline).finish().split() == ["False", "512.0"]
+
+
+def assert_one_run_of_two_ranks(metrics, launcher, name):
+    ranks = metrics.select("training_rank_info")
+    assert sorted(sample.labels["rank"] for sample in ranks) == ["0", "1"]
+    assert len(metrics.by("run_id", "training_rank_info", launcher=launcher, run=name, world_size=2)) == 1
+    assert metrics.by("rank", "training_rank_state", state="complete") == {"0": 1, "1": 1}
+
+
+LAUNCHERS = {
+    "paddle": [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node=2"],
+    "mindspore": [PROGRAMS / "msrun", "--worker_num=2", "--local_worker_num=2", "--join=True"],
+    "openmpi": ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2", sys.executable],
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_real_launchers_ranks_form_one_run(processes, scrape, offline, launcher):
+    processes.start(*offline, *LAUNCHERS[launcher], processes.script("Run().step(1.0)")).finish()
+
+    assert_one_run_of_two_ranks(scrape(), launcher, "train")
+
+
+def test_ray_train_workers_form_one_run(processes, scrape, offline, tmp_path):
+    script = f"""
+        import ray, ray.train.torch
+        def train():
+            with Run() as run:
+                run.step(1.0)
+        ray.init(num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1")
+        ray.train.torch.TorchTrainer(
+            train,
+            scaling_config=ray.train.ScalingConfig(num_workers=2),
+            run_config=ray.train.RunConfig(name="tuning", storage_path="{tmp_path}"),
+        ).fit()
+    """
+    processes.python(script, {"RAY_USAGE_STATS_ENABLED": 0}, prefix=offline).finish()
+
+    assert_one_run_of_two_ranks(scrape(), "ray", "tuning")
