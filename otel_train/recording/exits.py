@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import threading
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import NoReturn, Protocol
 
 from otel_train.recording.endings import COMPLETED, Ending, ending_of
@@ -39,10 +39,11 @@ def add(run: OpenRun) -> None:
         _install_hooks()
     if _hooked_in != os.getpid():
         _hooked_in = os.getpid()
-        atexit.register(_at_exit)
         # Children of multiprocessing leave through os._exit, which skips atexit.
         if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
-            util.Finalize(None, _at_exit, exitpriority=100)
+            util.Finalize(None, _at_exit, (_process_frame(),), exitpriority=100)
+        else:
+            atexit.register(_at_exit)
 
 
 def remove(run: OpenRun) -> None:
@@ -90,8 +91,18 @@ def _suspect(error: BaseException | None) -> None:
         run.suspect(ending_of(error))
 
 
-def _at_exit() -> None:
+def _process_frame() -> FrameType | None:
+    """The frame in which multiprocessing runs this child. Newer Pythons show its exit status nowhere else."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "_bootstrap" and "exitcode" in frame.f_code.co_varnames):
+        frame = frame.f_back
+    return frame
+
+
+def _at_exit(process_frame: FrameType | None = None) -> None:
     error = sys.exc_info()[1]
+    if not error and process_frame and (status := process_frame.f_locals.get("exitcode")):
+        error = SystemExit(status)
     # The script may have replaced sys.excepthook, but the interpreter still notes the exception here.
     noted = getattr(sys, "last_value", None)
     if id(noted) != _earlier_error and not _interactive():

@@ -148,8 +148,8 @@ class Rank:
 
     def end(self, ending: Ending) -> None:
         """The process is ending, and nobody closed the run."""
-        if ending == COMPLETED and self._suspected and self._suspected[1] == self.calls:
-            ending = self._suspected[0]
+        if (ending == COMPLETED or ending.exit_request) and self._suspected and self._suspected[1] == self.calls:
+            ending = ending if self._suspected[0] == COMPLETED else self._suspected[0]
         self.close(ending)
 
     def close(self, ending: Ending) -> NonFiniteLossError | None:
