@@ -105,6 +105,12 @@ LAST_CHECKPOINT_TIME = Metric(
     "s",
     event=True,
 )
+COLLECTIVE_SEQUENCE = Metric(
+    "training.collective.sequence",
+    GAUGE,
+    "Collectives issued in torch's default process group. In a hang, the lowest rank is the suspect.",
+    labels=("group",),
+)
 
 # Loss and optimizer
 LOSS = Metric("training.loss", GAUGE, "The last loss, NaN and Inf included.", labels=("phase",))
@@ -113,6 +119,12 @@ LOSS_MAX = Metric("training.loss.max", GAUGE, "Largest recent finite loss.", lab
 NONFINITE_LOSSES = Metric("training.nonfinite_losses", COUNTER, "Losses that were NaN or infinite.", labels=("phase",))
 FIRST_NONFINITE_STEP = Metric(
     "training.first_nonfinite.step", GAUGE, "Training step of the first NaN or infinite loss.", event=True
+)
+NONFINITE_ONSET_STEP = Metric(
+    "training.nonfinite_onset.step",
+    GAUGE,
+    "Training step at which the latest bout of NaN or infinite losses began. 100 finite losses end a bout.",
+    event=True,
 )
 LAST_NONFINITE_STEP = Metric(
     "training.last_nonfinite.step", GAUGE, "Training step of the last NaN or infinite loss.", event=True
@@ -198,6 +210,12 @@ HOST_MEMORY_USAGE = Metric(
 )
 HOST_MEMORY_LIMIT = Metric(
     "training.host.memory.limit", GAUGE, "Limit of that cgroup, else the machine's memory.", "By"
+)
+HOST_MEMORY_CACHE = Metric(
+    "training.host.memory.active_cache", GAUGE, "File cache within that cgroup's working set. It can be dropped.", "By"
+)
+HOST_MEMORY_RESIDENT = Metric(
+    "training.host.memory.resident", GAUGE, "Resident memory of the rank's own process, without its workers.", "By"
 )
 
 # Our own health

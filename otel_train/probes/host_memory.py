@@ -14,16 +14,17 @@ class _CgroupFiles(NamedTuple):
     mount: str
     limit: str
     usage: str
-    inactive_file: str
+    stat_prefix: str
 
 
-_V2 = _CgroupFiles("", "memory.max", "memory.current", "inactive_file")
-_V1 = _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+_V2 = _CgroupFiles("", "memory.max", "memory.current", "")
+_V1 = _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 class _Memory(NamedTuple):
     usage: int
     limit: int
+    active_cache: int | None = None
 
 
 class HostMemory:
@@ -40,6 +41,10 @@ class HostMemory:
         tightest = min(limited, key=lambda memory: memory.limit - memory.usage, default=machine)
         yield Reading(catalog.HOST_MEMORY_USAGE, tightest.usage)
         yield Reading(catalog.HOST_MEMORY_LIMIT, tightest.limit)
+        if tightest.active_cache is not None:
+            yield Reading(catalog.HOST_MEMORY_CACHE, tightest.active_cache)
+        resident_pages = int(_text(self._proc, "self/statm").split()[1])
+        yield Reading(catalog.HOST_MEMORY_RESIDENT, resident_pages * os.sysconf("SC_PAGE_SIZE"))
 
     def _machine(self) -> _Memory:
         kibibytes = _table(self._proc, "meminfo")
@@ -55,8 +60,9 @@ class HostMemory:
             # v1 writes "no limit" as a huge number.
             if limit != "max" and int(limit) < below:
                 # The kernel drops inactive file cache before it kills anything, so that part is no risk.
-                cache = _table(folder, "memory.stat").get(files.inactive_file, 0)
-                yield _Memory(max(int(_text(folder, files.usage)) - cache, 0), int(limit))
+                stat = _table(folder, "memory.stat")
+                usage = int(_text(folder, files.usage)) - stat.get(f"{files.stat_prefix}inactive_file", 0)
+                yield _Memory(max(usage, 0), int(limit), stat.get(f"{files.stat_prefix}active_file"))
 
     def _cgroup_and_ancestors(self) -> Iterator[tuple[_CgroupFiles, str]]:
         """Ancestors count because Slurm and Kubernetes set limits above the process's own cgroup."""

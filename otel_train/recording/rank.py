@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from otel_train import catalog, settings
+from otel_train.probes.collectives import Collectives
 from otel_train.probes.host_memory import HostMemory
 from otel_train.recording import exits, launchers, sigterm
 from otel_train.recording.autostart import Autostart
@@ -87,6 +88,7 @@ class Rank:
     def _start(self, heartbeat: Heartbeat) -> None:
         try:
             self.probes.run(self.probes.add(HostMemory()))
+            self.probes.add(Collectives())
             heartbeat.start()
             self.look_around(self._clock.monotonic())
         except Exception as error:
@@ -109,10 +111,10 @@ class Rank:
             self._data_waits.observe(seconds)
 
     def take_nonfinite_error(self) -> NonFiniteLossError | None:
-        problem = self.recorder.unreported_nonfinite
+        problem = self.recorder.nonfinite.unreported
         if problem is None or not self._raise_on_nonfinite:
             return None
-        self.recorder.unreported_nonfinite = None
+        self.recorder.nonfinite.unreported = None
         return NonFiniteLossError(f"{problem} on rank {self.requested_key.rank}.")
 
     def summary(self) -> dict[str, Any]:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from otel_train import catalog
 from otel_train.recording.histogram import Histogram
+from otel_train.recording.nonfinite import NonFiniteLosses
 from otel_train.recording.phase import Amount, Phase
 from otel_train.recording.problems import LIMIT, Drops
 from otel_train.recording.text import MAX_NAME_LENGTH, as_name
 from otel_train.recording.throughput import Totals
-from otel_train.store.layout import BUSY, CLOCK_OFFSET, UNSET
+from otel_train.store.layout import BUSY, UNSET
 from otel_train.store.writer import RankWriter
 
 MAX_PHASES = 8
@@ -49,15 +50,12 @@ class Recorder:
         self.learning_rate_slot = writer.series(catalog.LEARNING_RATE)
         self.gradient_norm_slot = writer.series(catalog.GRADIENT_NORM)
         self._nonfinite_gradients = writer.series(catalog.NONFINITE_GRADIENTS)
-        self._first_nonfinite_step = writer.series(catalog.FIRST_NONFINITE_STEP)
-        self._last_nonfinite_step = writer.series(catalog.LAST_NONFINITE_STEP)
-        self._last_nonfinite_time = writer.series(catalog.LAST_NONFINITE_TIME)
+        self.nonfinite = NonFiniteLosses(writer)
         self._durations = Histogram(writer, catalog.STEP_DURATION)
         self._peak_seconds = self.train.pace.add_window()
         self._declare_forecasts()
 
         self.on_trained: Callable[[TrainedStep], None] | None = None
-        self.unreported_nonfinite: str | None = None
         self.num_steps = 0
         self.loss_sum = 0.0
         self.loss_count = 0
@@ -204,14 +202,9 @@ class Recorder:
             if phase.training:
                 self.loss_sum += loss
                 self.loss_count += 1
-            return
-        if slots[self._first_nonfinite_step] == UNSET:
-            slots[self._first_nonfinite_step] = self._step
-        slots[self._last_nonfinite_step] = self._step
-        slots[self._last_nonfinite_time] = now + slots[CLOCK_OFFSET]
-        slots[phase.nonfinite_losses] += 1.0
-        if self.unreported_nonfinite is None:
-            self.unreported_nonfinite = f"The {phase.name} loss is {loss} at step {self._step:.0f}"
+        else:
+            self.nonfinite.record(phase.name, loss, self._step, self.loss_count, now)
+            slots[phase.nonfinite_losses] += 1.0
 
     def _record_tokens(self, phase: Phase, stream: str, count: float, rated: bool) -> None:
         if not self._is_count(count, "tokens"):

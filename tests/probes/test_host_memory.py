@@ -1,3 +1,4 @@
+import os
 import signal
 import time
 
@@ -21,7 +22,7 @@ def v1(folder, limit, usage, inactive=0):
     return {
         f"memory/{folder}/memory.limit_in_bytes": limit,
         f"memory/{folder}/memory.usage_in_bytes": usage,
-        f"memory/{folder}/memory.stat": f"inactive_file 1\ntotal_inactive_file {inactive}\n",
+        f"memory/{folder}/memory.stat": f"inactive_file 1\ntotal_active_file 7\ntotal_inactive_file {inactive}\n",
     }
 
 
@@ -40,7 +41,8 @@ CASES = {
 
 @pytest.mark.parametrize(("membership", "files", "expected"), CASES.values(), ids=CASES)
 def test_the_working_set_is_measured_against_the_tightest_limit(tmp_path, membership, files, expected):
-    tree = {"proc/meminfo": MEMINFO, **{f"cgroup/{name}": text for name, text in files.items()}}
+    tree = {f"cgroup/{name}": text for name, text in files.items()}
+    tree |= {"proc/meminfo": MEMINFO, "proc/self/statm": "90 10 2"}
     if membership:
         tree["proc/self/cgroup"] = membership
     for name, text in tree.items():
@@ -48,14 +50,15 @@ def test_the_working_set_is_measured_against_the_tightest_limit(tmp_path, member
         (tmp_path / name).write_text(f"{text}\n")
 
     readings = HostMemory(str(tmp_path / "cgroup"), str(tmp_path / "proc")).read()
-    assert tuple(reading.value for reading in readings) == expected
+    active_cache = [] if expected == MACHINE else [7]
+    assert [reading.value for reading in readings] == [*expected, *active_cache, 10 * os.sysconf("SC_PAGE_SIZE")]
 
 
 def test_this_machine_is_measured_from_the_start(run, scrape):
     metrics = scrape()
 
     assert 0 < metrics.value("training_host_memory_usage_bytes") < metrics.value("training_host_memory_limit_bytes")
-    assert metrics.by("probe", "otel_train_probe_success") == {"host_memory": 1}
+    assert metrics.value("otel_train_probe_success", probe="host_memory") == 1
 
 
 def test_the_readings_of_a_frozen_rank_expire(processes, scanner):

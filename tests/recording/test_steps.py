@@ -65,6 +65,16 @@ def test_a_lasting_nan_is_exported_as_nan(run, clock, scrape):
     assert (metrics.value("training_first_nonfinite_step"), metrics.value("training_last_nonfinite_step")) == (2, 4)
 
 
+def test_a_new_bout_of_nan_has_its_own_onset(run, scrape):
+    for loss in (math.inf, *[1.0] * 100, math.nan, 1.0, math.nan):
+        run.step(loss)
+
+    steps = [
+        scrape().value(f"training_{name}_step") for name in ("first_nonfinite", "nonfinite_onset", "last_nonfinite")
+    ]
+    assert steps == [1, 102, 104]
+
+
 def test_a_spike_shows_for_30_seconds_and_leaves_no_trace_after_60(run, clock, scrape):
     def steps(count):
         for _ in range(count):
