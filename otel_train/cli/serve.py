@@ -16,7 +16,7 @@ from otel_train.store.directory import StateDirectory
 
 logger = logging.getLogger("otel_train")
 
-_TIDY_SECONDS = 10.0
+_TIDY_SECONDS = 5.0
 
 
 @click.command()

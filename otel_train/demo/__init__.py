@@ -1,1 +1,1 @@
-"""The training job behind `otel-train demo`. It needs torch, and nothing else in the package imports it."""
+"""The training job behind `otel-train demo`. Its ranks need torch."""

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from otel_train import Run
+from otel_train.demo.faults import Fault
+from otel_train.demo.job import FAULTS, FAULTY_RANK
 from otel_train.demo.model import TinyTransformer, load_text, random_batches
 
 PEAK_LEARNING_RATE = 5e-3
@@ -21,20 +24,21 @@ EVALUATE_EVERY = 100
 EVALUATION_BATCHES = 8
 
 
-def train(run: Run, steps: int, device: torch.device) -> dict[str, float]:
+def train(run: Run, steps: int, device: torch.device, fault: Fault) -> dict[str, float]:
     """Returns the loop's own last values."""
     rank = distributed.get_rank()
     torch.manual_seed(0)
     model = DistributedDataParallel(TinyTransformer().to(device))
     optimizer = torch.optim.AdamW(model.parameters())
     training_text, held_out_text = load_text()
+    loader = fault.in_data(random_batches(training_text, steps, rank, device))
     tokens = 0
 
-    for step, (inputs, targets) in enumerate(run.batches(random_batches(training_text, steps, rank, device)), 1):
+    for step, (inputs, targets) in enumerate(run.batches(loader), 1):
         lr = PEAK_LEARNING_RATE * min(step / 20, 0.55 + 0.45 * math.cos(math.pi * step / steps))
         optimizer.param_groups[0]["lr"] = lr
         optimizer.zero_grad()
-        loss = _loss(model(inputs), targets)
+        loss = fault.in_loss(_loss(model(inputs), targets), step)
         torch.autograd.backward(loss)
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -86,13 +90,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--results", type=Path)
+    parser.add_argument("--fault", choices=FAULTS)
+    parser.add_argument("--fault-step", type=int, default=1)
     arguments = parser.parse_args()
+    rank = int(os.environ["RANK"])
 
+    def save(name: str, result: object) -> None:
+        if arguments.results:
+            arguments.results.mkdir(parents=True, exist_ok=True)
+            (arguments.results / f"{name}.json").write_text(json.dumps(result))
+
+    kind = arguments.fault if rank == FAULTY_RANK else None
+    fault = Fault(kind, arguments.fault_step, on_strike=lambda: save("fault", {"time": time.time()}))
     with Run("demo", total_steps=arguments.steps) as run:
-        results = train(run, arguments.steps, _join_process_group())
-    if arguments.results:
-        arguments.results.mkdir(parents=True, exist_ok=True)
-        (arguments.results / f"rank{distributed.get_rank()}.json").write_text(json.dumps(results))
+        save(f"rank{rank}", train(run, arguments.steps, _join_process_group(), fault))
     distributed.barrier()
     distributed.destroy_process_group()
 

@@ -8,6 +8,7 @@ import time
 from types import FrameType
 
 from otel_train import catalog
+from otel_train.export.history import History
 from otel_train.export.http import MetricsServer
 from otel_train.export.otlp import OtlpPush, otlp_wanted
 from otel_train.export.prometheus import PrometheusReader
@@ -45,6 +46,7 @@ class Exporter:
     def __init__(self, directory: StateDirectory, retain: float) -> None:
         self._scanner = Scanner(directory, retain)
         self._resource = exporter_resource(directory)
+        self._history = History()
         self._server: MetricsServer | None = None
         self._push: OtlpPush | None = None
         self._ends_scraped: frozenset[Attempt] = frozenset()
@@ -56,14 +58,14 @@ class Exporter:
 
     def listen(self, host: str, port: int) -> None:
         reader = PrometheusReader(self._resource)
-        self._server = MetricsServer(listen(host, port), self._scanner, reader, self._note_scrape)
+        self._server = MetricsServer(listen(host, port), self._scanner, reader, self._history, self._note_scrape)
 
     def start_otlp(self) -> None:
         if otlp_wanted():
             self._push = OtlpPush(self._scanner, self._resource)
 
     def tidy(self) -> Scan | None:
-        """Remove the ranks that have expired. Returns the others, or None if the directory cannot be read."""
+        """Remove expired ranks and extend the others' curves. Returns None if the directory cannot be read."""
         try:
             scan = self._scanner.scan(remove_expired=True)
         except OSError as error:
@@ -72,6 +74,7 @@ class Exporter:
             self._problem = str(error)
             return None
         self._problem = ""
+        self._history.record(scan)
         return scan
 
     def linger(self, seconds: float, signals: StopSignals) -> None:

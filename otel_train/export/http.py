@@ -1,8 +1,9 @@
-"""The exporter's routes: `/metrics`, `/healthz` and `/`."""
+"""The exporter's routes: `/metrics`, `/healthz`, and the status page at `/` with its `/status.json`."""
 
 from __future__ import annotations
 
 import gzip
+import json
 import logging
 import socket
 import socketserver
@@ -15,29 +16,32 @@ from typing import Any
 
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
+from otel_train.export.history import History
+from otel_train.export.page import status_page
 from otel_train.export.prometheus import PrometheusReader
+from otel_train.export.status import node_status
 from otel_train.store.scanner import Scan, Scanner
 
 logger = logging.getLogger("otel_train")
-
-_INDEX = b"""<!doctype html>
-<title>otel_train</title>
-<h1>otel_train</h1>
-<p><a href="metrics">Metrics</a> of the training ranks on this node.</p>
-"""
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
 
     def __init__(
-        self, listener: socket.socket, scanner: Scanner, reader: PrometheusReader, on_scraped: Callable[[Scan], None]
+        self,
+        listener: socket.socket,
+        scanner: Scanner,
+        reader: PrometheusReader,
+        history: History,
+        on_scraped: Callable[[Scan], None],
     ) -> None:
         super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
         self.scanner = scanner
         self.reader = reader
+        self.history = history
         self.on_scraped = on_scraped
         threading.Thread(target=self.serve_forever, args=(0.2,), name="otel-train-http", daemon=True).start()
 
@@ -63,13 +67,15 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
         if path == "/":
-            self._reply(HTTPStatus.OK, _INDEX, "text/html; charset=utf-8")
-        elif path not in ("/metrics", "/healthz"):
+            self._reply(HTTPStatus.OK, status_page().html, "text/html; charset=utf-8")
+        elif path not in ("/metrics", "/healthz", "/status.json"):
             self._reply(HTTPStatus.NOT_FOUND, b"Not found. The metrics are at /metrics.\n")
         elif (scan := self._scan()) is None:
             return
         elif path == "/healthz":
             self._reply(HTTPStatus.OK, b"ok\n")
+        elif path == "/status.json":
+            self._send_status(scan)
         else:
             self._send_metrics(scan)
 
@@ -87,28 +93,26 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(HTTPStatus.SERVICE_UNAVAILABLE, problem.encode(errors="replace"))
             return None
 
+    def _send_status(self, scan: Scan) -> None:
+        self.server.history.record(scan)
+        status = {**node_status(scan), "curves": self.server.history.as_json()}
+        self._reply(HTTPStatus.OK, json.dumps(status).encode(), "application/json")
+
     def _send_metrics(self, scan: Scan) -> None:
         encode, content_type = choose_encoder(self.headers.get("Accept", ""))
-        body, encoding = encode(self.server.reader.expose(scan)), None
-        if gzip_accepted(self.headers.get("Accept-Encoding", "")):
-            body, encoding = gzip.compress(body, compresslevel=1), "gzip"
-        self._reply(HTTPStatus.OK, body, content_type, encoding)
+        self._reply(HTTPStatus.OK, encode(self.server.reader.expose(scan)), content_type)
         if self.command == "GET":
             self.server.on_scraped(scan)
 
-    def _reply(
-        self,
-        status: HTTPStatus,
-        body: bytes,
-        content_type: str = "text/plain; charset=utf-8",
-        encoding: str | None = None,
-    ) -> None:
+    def _reply(self, status: HTTPStatus, body: bytes, content_type: str = "text/plain; charset=utf-8") -> None:
         self.send_response(status)
+        if gzip_accepted(self.headers.get("Accept-Encoding", "")):
+            body = gzip.compress(body, compresslevel=1)
+            self.send_header("Content-Encoding", "gzip")
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
+        self.send_header("Content-Security-Policy", status_page().content_security_policy)
         self.send_header("X-Content-Type-Options", "nosniff")
-        if encoding:
-            self.send_header("Content-Encoding", encoding)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)

@@ -77,7 +77,7 @@ def test_concurrent_scrapes_and_idle_clients_do_not_disturb_each_other(url, typi
 
 def test_the_other_routes(url):
     assert get(f"{url}/healthz")[1] == b"ok\n"
-    assert b'href="metrics"' in get(url)[1]
+    assert get(url)[0]["Content-Type"].startswith("text/html")
     with pytest.raises(urllib.error.HTTPError, match="404"):
         get(f"{url}/other")
 

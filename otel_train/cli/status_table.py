@@ -1,0 +1,98 @@
+"""The ranks' status as tables in a terminal."""
+
+from __future__ import annotations
+
+import datetime
+import unicodedata
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from otel_train import catalog
+
+_STATE_STYLES = {catalog.RUNNING: "green", catalog.FAILED: "bold red", catalog.KILLED: "bold red"}
+_LEFT = ("State", "Stage")
+_HEADERS = ("Rank", *_LEFT, "Step", "Done", "ETA", "Loss", "Throughput", "Memory")
+_WIDTH_WHEN_PIPED = 300
+
+
+def show_tables(updates: Iterable[dict[str, Any]], directory: str, *, in_place: bool) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_WHEN_PIPED
+    views = (Group(*_parts(update, directory)) for update in updates)
+    if in_place and console.is_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            for view in views:
+                live.update(view, refresh=True)
+    else:
+        for view in views:
+            console.print(view)
+
+
+def _parts(status: dict[str, Any], directory: str) -> Iterator[RenderableType]:
+    runs: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for rank in status["ranks"]:
+        runs.setdefault((rank["run"], rank["run_id"]), []).append(rank)
+    for (run, run_id), ranks in runs.items():
+        yield Text.assemble(_text(run, "bold"), " ", _text(f"({run_id})", "dim"))
+        columns = (Column(name, justify="left" if name in _LEFT else "right", overflow="fold") for name in _HEADERS)
+        table = Table(*columns, box=None, padding=(0, 1, 0, 0))
+        for rank in ranks:
+            table.add_row(*_cells(rank))
+        yield table
+        yield from (_text(f"rank {rank['rank']}: {rank['problem']}", "red") for rank in ranks if rank["problem"])
+        yield Text()
+    if not runs:
+        yield _text(f"No ranks in {directory}.")
+    if status["files_skipped"]:
+        yield _text(f"Rank files skipped: {status['files_skipped']}.", "yellow")
+
+
+def _cells(rank: dict[str, Any]) -> list[Text]:
+    running, loss, eta = rank["state"] == catalog.RUNNING, rank["loss"], rank["eta_seconds"]
+    return [
+        _text(str(rank["rank"])),
+        _text(rank["state"], _STATE_STYLES.get(rank["state"], "")),
+        _text(rank["stage"] or ""),
+        _text(_number(rank["step"], ".0f")),
+        _text(_number(rank["progress"], ".0%")),
+        _text(str(datetime.timedelta(seconds=round(eta))) if running and _is_number(eta) and eta < 1e9 else ""),
+        _text(_number(loss, ".4g"), "bold red" if isinstance(loss, str) else ""),
+        _text(_throughput(rank) if running else ""),
+        _text(_memory(rank)),
+    ]
+
+
+def _throughput(rank: dict[str, Any]) -> str:
+    if _is_number(rank["tokens_per_second"]):
+        return f"{rank['tokens_per_second']:,.0f} tok/s"
+    return f"{rank['steps_per_second']:.3g} step/s" if _is_number(rank["steps_per_second"]) else ""
+
+
+def _memory(rank: dict[str, Any]) -> str:
+    for kind, used, limit in (
+        ("GPU ", "gpu_peak_bytes", "gpu_limit_bytes"),
+        ("", "host_usage_bytes", "host_limit_bytes"),
+    ):
+        if _is_number(rank[used]) and _is_number(rank[limit]):
+            return f"{kind}{rank[used] / 2**30:.1f}/{rank[limit] / 2**30:.1f} GiB"
+    return ""
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float))
+
+
+def _number(value: float | str | None, style: str) -> str:
+    return format(value, style) if _is_number(value) else str(value or "")
+
+
+def _text(text: str, style: str = "") -> Text:
+    """Users' text, with no markup read and with control characters spelled out rather than sent to the terminal."""
+    shown = (ascii(letter)[1:-1] if unicodedata.category(letter) == "Cc" else letter for letter in text)
+    return Text("".join(shown), style)

@@ -1,0 +1,93 @@
+"""Each rank's state in plain fields, for the status page and `otel-train status`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from otel_train import catalog
+from otel_train.catalog import Metric
+from otel_train.store.reader import Snapshot
+from otel_train.store.scanner import Scan
+
+# As long as the alert for a NaN lasts.
+_NONFINITE_IS_NEWS_SECONDS = 600.0
+_STATE_ORDER = (catalog.KILLED, catalog.FAILED, catalog.RUNNING, catalog.TERMINATED, catalog.COMPLETE)
+
+
+def node_status(scan: Scan) -> dict[str, Any]:
+    """Strict JSON: an unknown value is None, and a loss that is not finite is "NaN", "Infinity" or "-Infinity"."""
+    ranks = [rank_status(rank, scan.time) for rank in scan.ranks]
+    ranks.sort(key=lambda rank: (not rank["problem"], _STATE_ORDER.index(rank["state"])))
+    return {"time": scan.time, "ranks": ranks, "files_skipped": sum(scan.skipped.values())}
+
+
+def rank_status(rank: Snapshot, now: float) -> dict[str, Any]:
+    values = _Values(rank)
+    has_run_progress = values.total(catalog.PROGRESS) is not None
+    status = {
+        **rank.attempt.key._asdict(),
+        "state": rank.state,
+        "stage": values.labels(catalog.STAGE).get("stage"),
+        "step": values.total(catalog.STEP),
+        "progress": values.total(catalog.PROGRESS if has_run_progress else catalog.STAGE_PROGRESS),
+        "eta_seconds": values.total(catalog.ETA if has_run_progress else catalog.STAGE_ETA),
+        "loss": values.total(catalog.LOSS, catalog.TRAIN),
+        "eval_loss": values.total(catalog.LOSS, catalog.EVAL),
+        "nonfinite_losses": values.total(catalog.NONFINITE_LOSSES),
+        "tokens_per_second": values.total(catalog.TOKEN_RATE, catalog.TRAIN),
+        "steps_per_second": values.total(catalog.STEP_RATE, catalog.TRAIN),
+        "gpu_allocated_bytes": values.total(catalog.GPU_ALLOCATED),
+        "gpu_peak_bytes": values.total(catalog.GPU_ALLOCATED_PEAK),
+        "gpu_limit_bytes": values.total(catalog.GPU_LIMIT),
+        "host_resident_bytes": values.total(catalog.HOST_MEMORY_RESIDENT),
+        "host_usage_bytes": values.total(catalog.HOST_MEMORY_USAGE),
+        "host_limit_bytes": values.total(catalog.HOST_MEMORY_LIMIT),
+        "restarts": rank.attempt.number,
+        "problem": "; ".join(_problems(rank, values, now)) or None,
+    }
+    return {name: _for_json(field) for name, field in status.items()}
+
+
+class _Values:
+    def __init__(self, rank: Snapshot) -> None:
+        self._series: dict[str, list[tuple[dict[str, str], float]]] = {}
+        for (name, labels), sample in rank.samples.items():
+            if isinstance(sample, float):
+                self._series.setdefault(name, []).append((dict(labels), sample))
+
+    def total(self, metric: Metric, phase: str | None = None) -> float | None:
+        """The sum over streams or devices."""
+        series = self._series.get(metric.name, ())
+        numbers = [number for labels, number in series if phase in (None, labels.get("phase"))]
+        return sum(numbers) if numbers else None
+
+    def labels(self, metric: Metric) -> dict[str, str]:
+        """The labels of the series that is set."""
+        return next((labels for labels, number in self._series.get(metric.name, ()) if number), {})
+
+
+def _problems(rank: Snapshot, values: _Values, now: float) -> list[str]:
+    problems = []
+    if rank.state == catalog.KILLED:
+        problems.append("vanished without an exception (SIGKILL, host OOM or a crash)")
+    elif rank.state == catalog.FAILED:
+        failure = values.labels(catalog.LAST_FAILURE_INFO)
+        problems.append(": ".join(filter(None, map(failure.get, ("reason", "type", "message")))) or "failed")
+
+    nonfinite_at = values.total(catalog.LAST_NONFINITE_TIME)
+    if nonfinite_at and rank.heartbeat - nonfinite_at < _NONFINITE_IS_NEWS_SECONDS:
+        problems.append(f"loss not finite at step {values.total(catalog.NONFINITE_ONSET_STEP) or 0:.0f}")
+
+    silence = now - (values.total(catalog.LAST_PROGRESS_TIME) or now)
+    if rank.state == catalog.RUNNING and silence > (values.total(catalog.STALL_LIMIT) or math.inf):
+        problems.append(f"no progress for {silence:.0f} s")
+    return problems
+
+
+def _for_json(field: object) -> object:
+    if not isinstance(field, float):
+        return field
+    if math.isfinite(field):
+        return int(field) if field.is_integer() and abs(field) < 2**53 else field
+    return "NaN" if math.isnan(field) else "Infinity" if field > 0 else "-Infinity"
