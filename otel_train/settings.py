@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 
 DEFAULT_HOST = "127.0.0.1"
@@ -31,3 +32,9 @@ def listen_address() -> tuple[str, int]:
     if not port.isdecimal() or int(port) > 65535:
         raise ValueError(f"{PORT_VARIABLE} is {port!r}. Set it to a port from 0 to 65535.")
     return variable(HOST_VARIABLE) or DEFAULT_HOST, int(port)
+
+
+def exporter_fingerprint() -> str:
+    """Differs between environments that ask for different exporters. A digest, as OTLP headers hold secrets."""
+    wanted = sorted(item for item in os.environ.items() if item[0].startswith(("OTEL_EXPORTER_", "OTEL_METRIC")))
+    return hashlib.blake2b(ascii(wanted).encode(), digest_size=8).hexdigest()

@@ -19,14 +19,18 @@ logger = logging.getLogger("otel_train")
 IDLE_SECONDS = 60.0
 _TICK_SECONDS = 0.5
 _SCAN_SECONDS = 2.0
+# An exporter that we replace needs a moment to give up the port.
+_HANDOVER_SECONDS = 2.0
 
 
 class DetachedExporter:
-    def __init__(self, directory: StateDirectory, host: str, port: int, lock: int) -> None:
+    def __init__(self, directory: StateDirectory, host: str, port: int, lock: int, started_by: str) -> None:
         self._directory = directory
         self._host = host
         self._port = port
         self._lock = lock
+        self._started_by = started_by
+        self._port_due = time.monotonic() + _HANDOVER_SECONDS
         self._exporter = Exporter(directory, settings.DEFAULT_RETAIN)
         self._problems: list[str] = []
         self._status: presence.ExporterStatus | None = None
@@ -67,8 +71,12 @@ class DetachedExporter:
                 self._exporter.listen(self._host, self._port)
                 logger.info("Serving %s at %s/metrics", self._directory.path, self._exporter.url)
             except ListenError as error:
+                if time.monotonic() < self._port_due:
+                    return
                 self._note_problem(error)
-        status = presence.ExporterStatus(os.getpid(), self._exporter.url, list(self._problems))
+        status = presence.ExporterStatus(
+            os.getpid(), self._exporter.url, list(self._problems), self._started_by, settings.exporter_fingerprint()
+        )
         if status != self._status:
             with contextlib.suppress(OSError):
                 presence.write_status(self._directory, status)
@@ -80,9 +88,9 @@ class DetachedExporter:
             logger.warning("%s", error)
 
 
-def main(path: str, host: str, port: str, lock: str) -> None:
+def main(path: str, host: str, port: str, lock: str, started_by: str) -> None:
     signals = StopSignals()
     log_to_stderr()
     default = StateDirectory()
     directory = default if default.path == path else StateDirectory(path)
-    DetachedExporter(directory, host, int(port), int(lock)).run(signals)
+    DetachedExporter(directory, host, int(port), int(lock), started_by).run(signals)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,7 +30,14 @@ class Gpu:
         self._model = str(properties.name)
         self._total = int(properties.total_memory)
         self._reachable: tuple[int, float] | None = None
+        self._fraction = 1.0
         self._seen: dict[str, int] = {}
+
+    def note_memory_fraction(self) -> None:
+        """Call this on the training thread. In older versions of torch the call makes its device the current one."""
+        if hasattr(self._cuda, "get_per_process_memory_fraction"):
+            with self._cuda.device(self.index):
+                self._fraction = self._cuda.get_per_process_memory_fraction(self.index)
 
     def note_free_memory(self, free: int) -> None:
         """The CUDA context and other processes take memory that the allocator can never have."""
@@ -54,8 +62,7 @@ class Gpu:
             yield Reading(metric, count - before if count >= before else count, self.labels)
 
     def _limit(self, reserved: int) -> int:
-        get_fraction = getattr(self._cuda, "get_per_process_memory_fraction", None)
-        limit = int(self._total * get_fraction(self.index)) if get_fraction else self._total
+        limit = int(self._total * self._fraction)
         if self._reachable and self._monotonic() - self._reachable[1] <= _REACHABLE_LIFETIME:
             limit = min(limit, max(self._reachable[0], reserved))
         return limit
@@ -72,29 +79,28 @@ class TorchAllocator:
         self._sole_rank = sole_rank
         self._on_new_gpu = on_new_gpu
         self._monotonic = monotonic
-        self._device_count = cuda.device_count()
-        self._current = 0
         self._gpus: dict[int, Gpu] = {}
         self._next_search = 0.0
-
-    def note_current_device(self) -> None:
-        """Call this on the training thread: the current device is per thread, and others start on 0."""
-        self._current = self._cuda.current_device()
+        self.training_thread: int | None = None
 
     def read(self) -> Iterator[Reading]:
-        if not self._gpus or self._monotonic() >= self._next_search:
+        # The current device is per thread, and other threads start on device 0.
+        if threading.get_ident() == self.training_thread and (not self._gpus or self._monotonic() >= self._next_search):
             self._next_search = self._monotonic() + _SEARCH_SECONDS
             self._find_gpus()
         for gpu in self._gpus.values():
             yield from gpu.read()
 
     def _find_gpus(self) -> None:
+        current = self._cuda.current_device()
         # Device 0 is also current in a script that names its device in `.to()`, so it proves nothing.
-        chosen = self._current != 0 and not self._sole_rank
-        for index in [self._current] if chosen else range(self._device_count):
+        chosen = current != 0 and not self._sole_rank
+        for index in [current] if chosen else range(self._cuda.device_count()):
             if index not in self._gpus and self._has_allocated_on(index):
                 self._gpus[index] = Gpu(self._cuda, index, self._monotonic)
                 self._on_new_gpu(self._gpus[index])
+        for gpu in self._gpus.values():
+            gpu.note_memory_fraction()
 
     def _has_allocated_on(self, index: int) -> bool:
         stats = self._cuda.memory_stats_as_nested_dict(index)

@@ -7,10 +7,11 @@ import sys
 import threading
 import time
 
-from otel_train import settings
+from otel_train import catalog, settings
 from otel_train.recording.problems import Warnings
 from otel_train.store import presence
 from otel_train.store.directory import StateDirectory
+from otel_train.store.scanner import Scanner
 
 _LONGEST_PAUSE = 60.0
 
@@ -27,8 +28,9 @@ main(*sys.argv[2:])
 
 
 class Autostart:
-    def __init__(self, directory: StateDirectory, warnings: Warnings) -> None:
+    def __init__(self, directory: StateDirectory, run_id: str, warnings: Warnings) -> None:
         self._directory = directory
+        self._run_id = run_id
         self._warnings = warnings
         self._first_look = True
         self._unconfirmed = False  # we started an exporter, and it has not reported yet
@@ -38,11 +40,31 @@ class Autostart:
     def keep_running(self) -> None:
         first_look, self._first_look = self._first_look, False
         try:
+            if first_look and self._dismiss_unsuitable_exporter():
+                first_look = False  # it still has its port, and the new one will report if that lasts
             self._relay_problems()
             if time.monotonic() >= self._next_start:
                 self._start_if_unserved(first_look)
         except (OSError, ValueError) as error:
             self._warnings.once(f"Training goes on, but no exporter can be started: {error}", "autostart")
+
+    def _dismiss_unsuitable_exporter(self) -> bool:
+        """An earlier job's exporter may be on another port, or none. Returns whether one that listened must go."""
+        status = presence.read_status(self._directory)
+        if not status or status.started_by == self._run_id or not presence.exporter_is_running(self._directory):
+            return False
+        if status.fingerprint == settings.exporter_fingerprint() and not status.problems:
+            return False
+        running = (rank for rank in Scanner(self._directory).scan().ranks if rank.state == catalog.RUNNING)
+        if status.url and any(rank.attempt.key.run_id != self._run_id for rank in running):
+            self._warnings.once(
+                f"Another job's exporter serves this one too, at {status.url}, with that job's port and OTLP settings. "
+                "For an exporter of its own, give this job another OTEL_TRAIN_DIR."
+            )
+            return False
+        self._directory.remove(presence.EXPORTER_STATUS)
+        self._directory.remove(presence.EXPORTER_LOCK)
+        return status.url is not None
 
     def _relay_problems(self) -> None:
         if self._unconfirmed and (status := presence.read_status(self._directory)):
@@ -82,7 +104,7 @@ class Autostart:
         if not sys.executable or getattr(sys, "frozen", False):
             raise OSError("This program has no Python interpreter. Run `otel-train serve` beside it.")
         package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-        arguments = (package_parent, self._directory.path, *settings.listen_address(), lock)
+        arguments = (package_parent, self._directory.path, *settings.listen_address(), lock, self._run_id)
         self._directory.remove(presence.EXPORTER_STATUS)
         log = self._directory.open_for_writing(presence.EXPORTER_LOG, os.O_APPEND)
         try:

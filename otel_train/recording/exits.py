@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
-import functools
+import builtins
 import os
 import sys
 import threading
-from types import FrameType, TracebackType
-from typing import NoReturn, Protocol
+import traceback
+from collections.abc import Callable
+from types import FrameType, ModuleType, TracebackType
+from typing import Any, Protocol
 
 from otel_train.recording.endings import COMPLETED, Ending, ending_of
 from otel_train.store.layout import RankKey
@@ -39,9 +41,8 @@ def add(run: OpenRun) -> None:
         _install_hooks()
     if _hooked_in != os.getpid():
         _hooked_in = os.getpid()
-        # Children of multiprocessing leave through os._exit, which skips atexit.
         if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
-            util.Finalize(None, _at_exit, (_process_frame(),), exitpriority=100)
+            _watch_multiprocessing_child(util)
         else:
             atexit.register(_at_exit)
 
@@ -61,7 +62,7 @@ def parents_run_id(name: str) -> str | None:
 
 
 def _install_hooks() -> None:
-    earlier_hook, earlier_thread_hook, earlier_exit = sys.excepthook, threading.excepthook, sys.exit
+    earlier_hook, earlier_thread_hook = sys.excepthook, threading.excepthook
 
     def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         try:
@@ -75,28 +76,44 @@ def _install_hooks() -> None:
         _suspect(arguments.exc_value)
         earlier_thread_hook(arguments)
 
-    # Nothing else shows the exit status to the process itself.
-    @functools.wraps(earlier_exit)
-    def on_exit(status: str | int | None = None, /) -> NoReturn:
-        request = SystemExit(status)
+    sys.excepthook, threading.excepthook = on_exception, on_thread_exception
+    for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+        if hasattr(module, name) and not _interactive():
+            setattr(module, name, _noting_status(getattr(module, name)))
+
+
+def _noting_status(exit_function: Callable[[object], None]) -> Callable[[object], None]:
+    """Nothing else shows the exit status to the process itself."""
+
+    def noting_exit(code: object = None) -> None:
+        request = SystemExit(code)
         request.__context__ = sys.exc_info()[1]
         _suspect(request)
-        earlier_exit(status)
+        exit_function(code)
 
-    sys.excepthook, threading.excepthook, sys.exit = on_exception, on_thread_exception, on_exit
+    return noting_exit
+
+
+def _watch_multiprocessing_child(util: ModuleType) -> None:
+    """Such a child leaves through os._exit, which skips atexit, and its exception never reaches excepthook."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "_bootstrap" and "exitcode" in frame.f_code.co_varnames):
+        frame = frame.f_back
+    util.Finalize(None, _at_exit, (frame,), exitpriority=100)
+    print_exc = traceback.print_exc
+
+    # Newer Pythons run the finalizer only after they have printed and forgotten the exception.
+    def noting_print_exc(*arguments: Any, **options: Any) -> None:
+        if sys._getframe(1) is frame:
+            _suspect(sys.exc_info()[1])
+        print_exc(*arguments, **options)
+
+    traceback.print_exc = noting_print_exc
 
 
 def _suspect(error: BaseException | None) -> None:
     for run in list(_open):
         run.suspect(ending_of(error))
-
-
-def _process_frame() -> FrameType | None:
-    """The frame in which multiprocessing runs this child. Newer Pythons show its exit status nowhere else."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not (frame.f_code.co_name == "_bootstrap" and "exitcode" in frame.f_code.co_varnames):
-        frame = frame.f_back
-    return frame
 
 
 def _at_exit(process_frame: FrameType | None = None) -> None:

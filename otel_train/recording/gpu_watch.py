@@ -21,17 +21,16 @@ class GpuWatch:
         self._monotonic = monotonic
         self._allocator: tuple[TorchAllocator, Task] | None = None
 
-    def sample(self) -> None:
-        """Call this on the training thread. Reading with each step keeps a peak that is reset right after it."""
+    def sample(self, training_thread: int) -> None:
+        """Reading with each step keeps a peak that is reset right after it."""
         if self._allocator is None:
             cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
             if cuda is None or not cuda.is_initialized():
                 return
             allocator = TorchAllocator(cuda, self._sole_rank, self._watch_device, self._monotonic)
-            allocator.note_current_device()
             self._allocator = allocator, self._probes.add(allocator)
         allocator, task = self._allocator
-        allocator.note_current_device()
+        allocator.training_thread = training_thread
         self._probes.run(task, _PATIENCE_SECONDS)
 
     def _watch_device(self, gpu: Gpu) -> None:

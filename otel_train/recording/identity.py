@@ -35,7 +35,9 @@ def identify(name: str | None, run_id: str | None, rank: int | None) -> Identity
     )
     run_id = run_id or _clean(exits.parents_run_id(name) or variable("OTEL_TRAIN_RUN_ID") or _job_id(placement))
     key = RankKey(name, run_id, placement.rank if rank is None else rank)
-    return Identity(key, placement.launcher, placement.world_size)
+    # A spawned process that knows no rank may well have peers.
+    unsure = placement.launcher == "none" and _spawning_process()
+    return Identity(key, placement.launcher, None if unsure else placement.world_size)
 
 
 def _job_id(placement: Placement) -> str:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from otel_train.recording.problems import INVALID, UNREAD, Drops
+from otel_train.recording.problems import INVALID, UNREAD, Drops, pass_on_if_from_signal
 from otel_train.recording.scalars import NotANumberError, ScalarReader, is_capturing
 from otel_train.recording.text import MAX_NAME_LENGTH, as_name, shorten
 from otel_train.recording.transfers import Transfer
@@ -71,6 +71,12 @@ class Intake:
             while self.waiting and _has_arrived(self.waiting[0]):
                 self._apply_first()
 
+    def apply_landed(self) -> None:
+        """For the heartbeat: a NaN must show even if the loop hangs or dies before its next call."""
+        while self.waiting and all(later.transfer.has_landed() for later in self.waiting[0].unready):
+            self.waiting[0].unready.clear()
+            self._apply_first()
+
     def give_up(self) -> None:
         """Apply what waits, without the values that have not arrived."""
         while self.waiting:
@@ -81,6 +87,7 @@ class Intake:
         try:
             number = self._scalars.read(raw)
         except Exception as error:
+            pass_on_if_from_signal(error)
             self._drops.add(_describe(what, name), _explain(error))
             return None
         if isinstance(number, float):
@@ -104,6 +111,7 @@ class Intake:
         try:
             return argument.transfer.result()
         except Exception as error:
+            pass_on_if_from_signal(error)
             self._drops.add(argument.what, _explain(error), INVALID)
             return None
 
@@ -112,7 +120,8 @@ def _has_arrived(call: _Call) -> bool:
     """Whether there is nothing more to wait for. What stays in `unready` then will never come."""
     try:
         call.unready[:] = [later for later in call.unready if not later.transfer.ready()]
-    except Exception:  # after a device-side error every CUDA call raises, and the loop will see that itself
+    except Exception as error:  # after a device-side error every CUDA call raises, which the loop will see itself
+        pass_on_if_from_signal(error)
         return True
     return not call.unready
 

@@ -61,8 +61,13 @@ def find_placement() -> Placement | None:
 
 
 def is_helper_process() -> bool:
-    """msrun also runs the user's script as its scheduler."""
-    return variable("MS_ROLE") in ("MS_SCHED", "MS_PSERVER", "MS_SERVER")
+    """msrun also runs the user's script as its scheduler, and spawned workers run its top level again."""
+    multiprocessing, torch_data = sys.modules.get("multiprocessing"), sys.modules.get("torch.utils.data")
+    return bool(
+        variable("MS_ROLE") in ("MS_SCHED", "MS_PSERVER", "MS_SERVER")
+        or (multiprocessing and getattr(multiprocessing.current_process(), "_inheriting", False))
+        or (torch_data and torch_data.get_worker_info())
+    )
 
 
 def scheduler_job_name() -> str | None:

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from otel_train import catalog
 from otel_train.recording.autostart import Autostart
 from otel_train.recording.endings import Ending
+from otel_train.recording.intake import Intake
 from otel_train.recording.probe_runner import ProbeRunner
 from otel_train.recording.problems import Warnings
 from otel_train.recording.publication import Publication
@@ -69,6 +70,7 @@ class Heartbeat:
         lock: AbstractContextManager[object],
         vitals: Vitals,
         timeline: Timeline,
+        intake: Intake,
         publication: Publication,
         probes: ProbeRunner,
         autostart: Autostart | None,
@@ -77,6 +79,7 @@ class Heartbeat:
         self._lock = lock
         self._vitals = vitals
         self._timeline = timeline
+        self._intake = intake
         self._publication = publication
         self._probes = probes
         self._autostart = autostart
@@ -99,6 +102,7 @@ class Heartbeat:
             if self._stopped.is_set():
                 return
             self._timeline.count_time(self._vitals.beat())
+            self._intake.apply_landed()
             error = None if intact else self._publication.refresh()
             if not error and not writer.flush():
                 error = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

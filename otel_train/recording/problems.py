@@ -14,6 +14,18 @@ INVALID, LIMIT, UNREAD = "invalid", "limit", "unread"
 _MAX_WARNINGS = 100
 
 
+def pass_on_if_from_signal(error: Exception) -> None:
+    """Raise the error again if it is not ours: the script's signal handler raised it while our code ran."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        # Nothing but a signal handler is given the frame that it interrupts.
+        arguments = list(trace.tb_next.tb_frame.f_locals.values())
+        arguments += [item for argument in arguments if type(argument) is tuple for item in argument]
+        if any(argument is trace.tb_frame for argument in arguments):
+            raise error
+        trace = trace.tb_next
+
+
 class Warnings:
     def __init__(self) -> None:
         self._given: set[object] = set()
@@ -26,6 +38,7 @@ class Warnings:
             logger.warning("otel_train: %s", message, exc_info=traceback)
 
     def unexpected(self, error: Exception) -> None:
+        pass_on_if_from_signal(error)
         self.once("An internal error cost some metrics. Training goes on.", type(error), traceback=True)
 
 

@@ -29,6 +29,7 @@ class ProgressLine:
         self._rank = rank
         self._recorder = recorder
         self._probes = probes
+        self._last_step: float | None = None
         self._start_interval()
         # The user asked for these lines, so the root logger's default of WARNING must not hide them.
         if not logger.level and not logging.getLogger("otel_train").level:
@@ -42,7 +43,9 @@ class ProgressLine:
         if step.seconds is not None:
             self._seconds += step.seconds
             self._timed_steps += step.advance
-        if step.number // self._every != (step.number - step.advance) // self._every:
+        before = step.number - 1 if self._last_step is None else self._last_step
+        self._last_step = step.number
+        if step.number // self._every != before // self._every:
             _emit(" ".join(f"{name}={text}" for name, text in self._fields(step).items()))
             self._start_interval()
 

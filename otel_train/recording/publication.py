@@ -32,14 +32,14 @@ class Publication:
 
     def is_intact(self) -> bool:
         try:
-            return bool(self._claim and self._claim.in_place() and self.writer.is_published(self._directory))
+            return bool(self._claim and self._claim.renew() and self.writer.is_published(self._directory))
         except OSError:
             return False
 
     def refresh(self) -> OSError | None:
         """Publish the file, for the first time or because it was deleted. Call this under the rank's lock."""
         try:
-            if self._claim and not self._claim.in_place():
+            if self._claim and not self._claim.renew():
                 self._claim.release()
                 self._claim = None
             self._claim = self._claim or Claim.take(self._directory, self._key)

@@ -43,7 +43,7 @@ class Rank:
         labels: dict[str, str],
         options: StepOptions,
         raise_on_nonfinite: bool,
-        directory: StateDirectory,
+        directory: StateDirectory | None,
         serve: bool,
         clock: Clock,
     ) -> None:
@@ -62,8 +62,12 @@ class Rank:
         self._chores_at = 0.0
         self._gpu_samples_left = 0
 
-        hidden = settings.sdk_disabled() or launchers.is_helper_process() or exits.belongs_to_parent(key)
-        self._publication = None if hidden else Publication(directory, key, self.warnings, clock.wall())
+        if launchers.is_helper_process() or exits.belongs_to_parent(key):
+            directory = None
+        self._in_helper = directory is None
+        self._publication: Publication | None = None
+        if directory and not settings.sdk_disabled():
+            self._publication = Publication(directory, key, self.warnings, clock.wall())
         writer = self._writer = self._publication.writer if self._publication else RankWriter(key, clock.wall())
         self._vitals = Vitals(writer, {**labels, **identity.info_labels}, clock)
         self.drops = Drops(writer, self.warnings)
@@ -76,11 +80,18 @@ class Rank:
         self._data_waits: Histogram | None = None
         self._gpus: GpuWatch | None = None
         self._heartbeat: Heartbeat | None = None
-        if self._publication:
+        if self._publication and directory:
             exits.add(self)
-            autostart = Autostart(directory, self.warnings) if serve else None
+            autostart = Autostart(directory, key.run_id, self.warnings) if serve else None
             self._heartbeat = Heartbeat(
-                self.lock, self._vitals, self.timeline, self._publication, self.probes, autostart, self.warnings
+                self.lock,
+                self._vitals,
+                self.timeline,
+                self.intake,
+                self._publication,
+                self.probes,
+                autostart,
+                self.warnings,
             )
             self._gpus = GpuWatch(self.probes, identity.world_size == 1, clock.monotonic)
             self._start(self._heartbeat)
@@ -100,10 +111,12 @@ class Rank:
             self._chores_at = now + 1.0
             self._gpu_samples_left = _GPU_SAMPLES_PER_SECOND
             sigterm.rearm_if_lost()
+            if self._in_helper and self.calls:
+                self.warnings.once("These steps are not exported. Create Run in the process and function that train.")
         if self._gpu_samples_left and self._gpus:
             self._gpu_samples_left -= 1
             sigterm.rearm_if_replaced()
-            self._gpus.sample()
+            self._gpus.sample(self.training_thread)
 
     def record_data_wait(self, seconds: float) -> None:
         if self.timeline.current.default_phase == catalog.TRAIN:
@@ -166,7 +179,7 @@ class Rank:
             if ending == COMPLETED and (late_error := self.take_nonfinite_error()):
                 ending = ending_of(late_error)
             if self._gpus:
-                self._gpus.sample()
+                self._gpus.sample(self.training_thread)
         except Exception as error:
             self.warnings.unexpected(error)
         finally:

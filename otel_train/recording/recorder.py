@@ -20,8 +20,8 @@ MAX_PHASES = 8
 MAX_STREAMS = 64
 MAX_VALUES = 500
 
-# A leap in the step number that would make training this many times faster is a resume, not work.
-_IMPLAUSIBLE_SPEEDUP = 100.0
+# A stride this many times longer than the one before may be a resume, and is believed only if it repeats.
+_LEAP = 3.0
 
 
 class StepOptions(NamedTuple):
@@ -60,8 +60,8 @@ class Recorder:
         self.loss_sum = 0.0
         self.loss_count = 0
         self._step = self._seconds = self._steps = 0.0
-        self._usual_advance = 1.0
-        self._usual_seconds = 0.0
+        self._last_stride = self._last_advance = 1.0
+        self._last_seconds = 0.0
         self.warmed_up = self.throughput_start = self.totals()
 
     def phase(self, given: object, default: str) -> Phase:
@@ -101,7 +101,9 @@ class Recorder:
             rated = timed and self.num_steps > self._options.warmup_steps
             self._record_optimizer(epoch, learning_rate, gradient_norm)
         if loss is not None:
-            self._record_loss(phase, loss, now)
+            # An evaluation that comes first, as after a resume, knows the step better than we do.
+            at_step = step if not self.num_steps and step is not None and math.isfinite(step) else self._step
+            self._record_loss(phase, loss, at_step, now)
         slots[phase.steps.counter] += 1.0
         if rated:
             slots[phase.steps.window] += advance
@@ -134,8 +136,8 @@ class Recorder:
                 slot = phase.add_value(name)
             self._writer.slots[slot] = value
 
-    def reset_throughput(self) -> None:
-        self.throughput_start = self.totals()
+    def reset_throughput(self, seconds_into_step: float) -> None:
+        self.throughput_start = self.totals()._replace(seconds=self._seconds + seconds_into_step)
 
     def totals(self) -> Totals:
         train = self.train
@@ -157,28 +159,25 @@ class Recorder:
         """Set the step number. Returns how many steps' work this call stands for."""
         if step is None or not self._is_count(step, "step"):
             step = self._step + 1.0
-        advance = step - self._step
-        if advance != self._usual_advance:
-            advance = self._plausible(advance, seconds)
-        if advance:
-            self._usual_advance, self._usual_seconds = advance, seconds
+        stride = step - self._step
+        leapt = stride > _LEAP * self._last_stride
+        if not self.num_steps or stride < 0:
+            # The first step may be a resume, and step numbers go back after a rollback or with each epoch.
+            advance = self._last_advance
+        elif leapt and self._last_seconds:
+            # As much as the pace so far explains, which leaves the rate as it was.
+            advance = min(stride, self._last_advance * max(seconds / self._last_seconds, 1.0))
+        else:
+            advance = self._last_advance if leapt else stride
+        if stride > 0:
+            self._last_stride, self._last_advance, self._last_seconds = stride, advance, seconds
         self._writer.slots[self.step_slot] = self._step = step
+        if timed and not (leapt and self.num_steps):
+            self._durations.observe(seconds / advance if advance > 1.0 else seconds)
         self.num_steps += 1
         self._seconds += seconds
         self._steps += advance
-        if timed:
-            self._durations.observe(seconds / advance if advance > 1.0 else seconds)
         return advance
-
-    def _plausible(self, advance: float, seconds: float) -> float:
-        # The first step may be a resume, and step numbers go back after a rollback or with each epoch.
-        if not self.num_steps or advance < 0:
-            return self._usual_advance
-        leap = advance / self._usual_advance
-        too_fast = leap * self._usual_seconds > _IMPLAUSIBLE_SPEEDUP * seconds
-        # The first call is no yardstick: it may have included start-up, and its advance is unknown.
-        resumed = self.num_steps > 1 and leap > _IMPLAUSIBLE_SPEEDUP and too_fast
-        return self._usual_advance if resumed else advance
 
     def _record_optimizer(self, epoch: float | None, learning_rate: float | None, gradient_norm: float | None) -> None:
         slots = self._writer.slots
@@ -191,7 +190,7 @@ class Recorder:
             if not math.isfinite(gradient_norm):
                 slots[self._nonfinite_gradients] += 1.0
 
-    def _record_loss(self, phase: Phase, loss: float, now: float) -> None:
+    def _record_loss(self, phase: Phase, loss: float, step: float, now: float) -> None:
         slots = self._writer.slots
         slots[phase.loss] = loss
         if math.isfinite(loss):
@@ -203,7 +202,7 @@ class Recorder:
                 self.loss_sum += loss
                 self.loss_count += 1
         else:
-            self.nonfinite.record(phase.name, loss, self._step, self.loss_count, now)
+            self.nonfinite.record(phase.name, loss, step, self.loss_count, now)
             slots[phase.nonfinite_losses] += 1.0
 
     def _record_tokens(self, phase: Phase, stream: str, count: float, rated: bool) -> None:

@@ -204,11 +204,12 @@ class Run:
         return self._rank.summary()
 
     def reset_throughput(self) -> None:
-        """Measure the summary's rates from now on. The time since the last step counts for no step."""
+        """Measure the summary's rates from now on. The exported rates are not affected."""
+        rank = self._rank
 
         def reset(now: float) -> None:
-            self._rank.timeline.restart_step(now)
-            self._rank.intake.submit(self._rank.recorder.reset_throughput)
+            seconds_into_step = rank.timeline.seconds_into_step(rank.recorder.train.pace, now)
+            rank.intake.submit(rank.recorder.reset_throughput, seconds_into_step)
 
         self._safely(reset)
 
@@ -226,6 +227,14 @@ class Run:
     ) -> None:
         self._close(error)
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """A model that holds its Run can still be copied."""
+        return self
+
+    def __reduce__(self) -> tuple[Callable[[str], Run], tuple[str]]:
+        """It can be saved or sent to a worker too. What arrives exports nothing."""
+        return _unexported_run, (self._rank.requested_key.run,)
+
     def _close(self, error: BaseException | None) -> None:
         if nonfinite := self._rank.close(ending_of(error)):
             raise nonfinite
@@ -242,6 +251,13 @@ class Run:
                 rank.catch_up()
         except Exception as error:
             rank.warnings.unexpected(error)
+
+
+def _unexported_run(name: str) -> Run:
+    run = Run.__new__(Run)
+    run._monotonic, run._handling_at_start = Run._clock.monotonic, id(None)
+    run._rank = Rank(identify(name, None, None), {}, StepOptions(None, 0, 1, None), False, None, False, Run._clock)
+    return run
 
 
 class _StageScope(AbstractContextManager[None]):

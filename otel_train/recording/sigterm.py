@@ -16,6 +16,7 @@ from otel_train.store.directory import SIGTERM_SUFFIX, StateDirectory
 _paths: list[str] = []  # of the open runs; all are links to one file
 _descriptor: int | None = None
 _python_handler: object = None
+_is_fatal = False
 _forking = threading.local()
 
 
@@ -84,12 +85,15 @@ def _write_to(descriptor: int) -> None:
 
 
 def _register(*, first: bool) -> None:
-    global _python_handler
-    if _descriptor is not None:
-        # Walking other threads' stacks without the GIL can crash.
-        faulthandler.register(signal.SIGTERM, _descriptor, all_threads=False, chain=True)
+    global _python_handler, _is_fatal
     if first:
         _python_handler = signal.getsignal(signal.SIGTERM)
+        _is_fatal = _is_uncaught() and os.getpid() != 1
+    if _descriptor is not None:
+        # Only with all_threads is anything written when a native thread takes the signal. But walking other
+        # threads' stacks without the GIL can crash, so that is for a process that is about to die anyway.
+        faulthandler.register(signal.SIGTERM, _descriptor, all_threads=_is_fatal, chain=True)
+    if first:
         # faulthandler restarts system calls, which would keep the script's own handler from running.
         signal.siginterrupt(signal.SIGTERM, True)
 

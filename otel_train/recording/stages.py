@@ -13,9 +13,10 @@ from otel_train.store.writer import RankWriter
 class Interrupted:
     """A stage as it stood when another began."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, last_checkpoint: float) -> None:
         self.stage = stage
         self.seen_whole = stage.seen_whole
+        self.last_checkpoint = last_checkpoint
         self.progress: SetAside | None = None
 
 
@@ -28,7 +29,7 @@ class Stages:
         self._checkpoint_slot = writer.series(catalog.LAST_CHECKPOINT_TIME)
 
     def enter(self, name: str, now: float) -> Interrupted:
-        interrupted = Interrupted(self._timeline.current)
+        interrupted = Interrupted(self._timeline.current, self._writer.slots[self._checkpoint_slot])
         stage = self._timeline.stage(name)
         if stage is not interrupted.stage:
             self.finish_current(now)
@@ -39,7 +40,10 @@ class Stages:
 
     def resume(self, interrupted: Interrupted, now: float, *, succeeded: bool) -> None:
         stage = interrupted.stage
+        # The stage counted as finished when the other began, since a plain call looks just the same.
         stage.seen_whole = interrupted.seen_whole
+        if stage.name == catalog.CHECKPOINTING:
+            self._writer.slots[self._checkpoint_slot] = interrupted.last_checkpoint
         if stage.name == catalog.STARTING and self._timeline.has_trained:
             stage = self._timeline.stage(catalog.TRAINING)
         if stage is not self._timeline.current:

@@ -121,11 +121,6 @@ class Timeline:
             self.current.longest_gap = gap
             self._show_current()
 
-    def restart_step(self, now: float) -> None:
-        self._step_began = now
-        if self.current.pace:
-            self._writer.slots[self.current.pace.waiting_since] = now
-
     def seconds_into_step(self, pace: Pace, now: float) -> float:
         return now - self._step_began if self.current.pace is pace else 0.0
 

@@ -42,7 +42,9 @@ class Claim:
         self._lock.add(1 + writer.attempt.number)
         writer.publish(self._directory)
 
-    def in_place(self) -> bool:
+    def renew(self) -> bool:
+        """False if the lock file has been deleted."""
+        self._lock.renew()
         return self._lock.in_place()
 
     def release(self) -> None:

@@ -31,6 +31,13 @@ class Lock:
         fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
         self.bytes.add(byte)
 
+    def renew(self) -> None:
+        """Lock again, in case other code in this process has read the file, as a backup of its folder would."""
+        with _guard:
+            if _held.get(self._inode) is self:
+                for byte in list(self.bytes):
+                    self.add(byte)
+
     def in_place(self) -> bool:
         return self._directory.holds(self._name, self._descriptor)
 

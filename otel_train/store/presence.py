@@ -25,12 +25,26 @@ class ExporterStatus(NamedTuple):
     pid: int
     url: str | None
     problems: list[str]
+    started_by: str  # a run's id
+    fingerprint: str  # of its settings
 
 
 def take_exporter_lock(directory: StateDirectory) -> int | None:
     """The locked descriptor for a new exporter to inherit, or None if the directory is served."""
     if locks.is_locked(directory, SERVE_LOCK):
         return None
+    return _take_flock(directory)
+
+
+def exporter_is_running(directory: StateDirectory) -> bool:
+    """Whether one that a rank started is. It ends soon after its lock file is removed."""
+    descriptor = _take_flock(directory)
+    if descriptor is not None:
+        os.close(descriptor)
+    return descriptor is None
+
+
+def _take_flock(directory: StateDirectory) -> int | None:
     descriptor = directory.open_for_writing(EXPORTER_LOCK)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -51,6 +65,6 @@ def read_status(directory: StateDirectory) -> ExporterStatus | None:
     try:
         with open(directory.open_for_reading(EXPORTER_STATUS)) as file:
             fields = json.load(file)
-        return ExporterStatus(fields["pid"], fields["url"], fields["problems"])
+        return ExporterStatus(*(fields[name] for name in ExporterStatus._fields))
     except (OSError, ValueError, LookupError, TypeError):
         return None

@@ -81,7 +81,7 @@ def test_cuda_is_never_initialised_and_device_0_is_never_touched(start_run, cuda
     wait_for(lambda: memory(scrape(), "allocated") == [2])
 
     assert {index for _, index, _ in cuda.calls} == {None, 3}
-    assert {thread for name, _, thread in cuda.calls if name == "current_device"} == {threading.current_thread()}
+    assert {thread for name, _, thread in cuda.calls if name != "memory_stats"} == {threading.current_thread()}
     assert list(scrape().by("gpu", "training_gpu_info")) == ["3"]
 
 
@@ -93,6 +93,7 @@ def test_a_script_that_never_sets_its_device_reports_those_it_uses(run, cuda, sc
     run.step(1.0)
 
     assert list(scrape().by("gpu", "training_gpu_memory_allocated_bytes")) == [str(index) for index in used]
+    assert cuda.current_device() == 0
 
 
 def test_a_failing_allocator_keeps_the_peak_and_warns_once(run, cuda, scrape, warnings):

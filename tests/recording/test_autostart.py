@@ -76,7 +76,7 @@ def test_the_exporter_ends_some_time_after_its_last_rank(processes, state, autos
         from otel_train.store import presence
         from otel_train.store.directory import StateDirectory
         lock = presence.take_exporter_lock(StateDirectory())
-        DetachedExporter(StateDirectory(), *settings.listen_address(), lock).run(StopSignals(), idle_seconds=3)
+        DetachedExporter(StateDirectory(), *settings.listen_address(), lock, 'a').run(StopSignals(), idle_seconds=3)
     """)
     with pytest.raises(subprocess.TimeoutExpired):
         exporter.wait(5)
@@ -125,3 +125,27 @@ def test_an_exporter_that_cannot_start_is_reported(processes, state, autostart_u
 
     wait_for(lambda: "The exporter does not start" in job.log)
     assert "a broken installation" in (state / "exporter.log").read_text()
+
+
+def test_a_rerun_on_another_port_gets_that_port(processes, autostart_url, state):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for _ in range(2):
+            first = processes.python("Run()", {"OTEL_EXPORTER_PROMETHEUS_PORT": taken.getsockname()[1]})
+            first.finish()
+            assert first.log.count("is in use") == 1
+            useless = exporter_pid(state)
+        rerun = processes.python("Run('rerun').step(2.5)")
+        rerun.finish()
+
+        assert wait_for(lambda: Metrics.fetch(autostart_url)).value("training_loss", run="rerun") == 2.5
+        assert rerun.log == ""
+        wait_for(lambda: not is_running(useless))
+
+
+def test_a_job_that_cannot_have_its_settings_is_told_where_it_is_served(processes, autostart_url, state):
+    processes.paused("Run(); pause()")
+    exporter_pid(state)
+    second = processes.python("Run()", {"OTEL_EXPORTER_PROMETHEUS_PORT": 0})
+    second.finish()
+
+    assert f"serves this one too, at {autostart_url}" in second.log

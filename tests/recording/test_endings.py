@@ -1,5 +1,4 @@
 import signal
-import sys
 
 import pytest
 import torch
@@ -72,6 +71,7 @@ ENDINGS = {
     "bare, own excepthook": ("Run()\nsys.excepthook = print\nraise ValueError('boom')", 1, "failed", BOOM),
     "bare, exit 0": ("Run()\nsys.exit()", 0, "complete", None),
     "bare, exit 3": ("Run()\nsys.exit(3)", 3, "failed", ("exception", "SystemExit", "3")),
+    "bare, builtin exit": ("Run()\nexit(3)", 3, "failed", ("exception", "SystemExit", "3")),
     "bare, exit in except": ("Run()\ntry: raise ValueError('boom')\nexcept Exception: sys.exit(1)", 1, "failed", BOOM),
     "bare, caught exit": ("r = Run()\ntry: sys.exit(2)\nexcept SystemExit: r.step()", 0, "complete", None),
     "bare, Ctrl-C": ("Run()\nsignal.raise_signal(2)", -2, "terminated", None),
@@ -126,7 +126,7 @@ def test_ranks_in_multiprocessing_children_end_truthfully_without_with(processes
     """).finish()
 
     assert (scrape().state(rank=0), scrape().state(rank=1)) == ("complete", "failed")
-    assert failure(scrape()) == BOOM or (sys.version_info >= (3, 12) and failure(scrape())[1:] == ("SystemExit", "1"))
+    assert failure(scrape()) == BOOM
     assert len(scrape().by("run_id", "training_rank_info")) == 1
 
 
@@ -214,3 +214,37 @@ def test_a_real_collective_timeout_is_named_and_the_peer_is_terminated(processes
     processes.torchrun(script, "--nproc-per-node=2").finish(1)
 
     assert (failure(scrape())[0], scrape().state(rank=1)) == ("collective_timeout", "terminated")
+
+
+def test_an_exception_from_the_scripts_signal_handler_is_not_swallowed(processes):
+    job = processes.python("""
+        import numpy
+        class Preempted(Exception): pass
+        def preempt(*_): raise Preempted
+        signal.signal(signal.SIGALRM, preempt)
+        run, caught = Run(), 0
+        for _ in range(100):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.002)
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    run.step(numpy.float32(1))
+                    run.log({"a": 1})
+                time.sleep(0.1)
+            except Preempted:
+                caught += 1
+        print(caught)
+    """)
+
+    assert (job.finish(), job.log) == ("100\n", "")
+
+
+def test_sigterm_is_noticed_when_a_native_thread_takes_it(processes, scrape):
+    processes.python("""
+        import ctypes
+        run, library, thread = Run(), ctypes.CDLL(None), ctypes.c_ulong()
+        library.pthread_create(ctypes.byref(thread), None, library.pause, None)
+        library.pthread_kill(thread, signal.SIGTERM)
+        time.sleep(30)
+    """).finish(-signal.SIGTERM)
+
+    assert scrape().state() == "terminated"

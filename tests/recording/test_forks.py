@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 from tests.support.metrics import Metrics
 from tests.support.system import is_running, wait_for
 
@@ -70,3 +72,16 @@ def test_real_data_loader_workers_are_not_ranks(processes, scrape):
 
     metrics = scrape()
     assert (metrics.state(), metrics.value("training_data_wait_seconds_count")) == ("complete", 8)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_that_run_the_scripts_top_level_again_are_not_ranks(processes, scrape, method):
+    processes.python(f"""
+        import multiprocessing
+        run = Run()
+        if __name__ == "__main__":
+            with multiprocessing.get_context("{method}").Pool(2) as pool:
+                run.step(sum(pool.map(abs, [1, 2])))
+    """).finish()
+
+    assert (scrape().state(), scrape().value("training_loss", phase="train")) == ("complete", 3)

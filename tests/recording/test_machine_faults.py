@@ -84,3 +84,9 @@ def test_importing_and_recording_load_the_standard_library_alone(processes, auto
 
     assert job.finish() == "[]\n"
     wait_for(lambda: Metrics.fetch(autostart_url))
+
+
+def test_a_rank_that_backs_up_its_own_state_directory_does_not_stay_dead(processes, scrape):
+    processes.paused("import shutil; Run(); shutil.copytree('state', 'backup'); pause()")
+
+    wait_for(lambda: scrape().state() == "running")

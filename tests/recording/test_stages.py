@@ -82,7 +82,8 @@ def test_only_a_checkpoint_that_succeeds_is_dated(run, clock, scrape):
     saved_at = clock.wall()
     with contextlib.suppress(OSError), run.stage("checkpointing"):
         clock.advance(5)
-        raise OSError
+        with run.stage("uploading"):
+            raise OSError
 
     assert scrape().value("training_last_checkpoint_timestamp_seconds") == saved_at
 

@@ -1,5 +1,7 @@
+import copy
 import json
 import math
+import pickle
 import threading
 
 import pytest
@@ -198,3 +200,17 @@ def test_a_wall_clock_jump_moves_timestamps_and_spares_rates(run, clock, scrape)
 
     wait_for(lambda: scrape().value("training_last_progress_timestamp_seconds") == clock.wall())
     assert scrape().value("training_tokens_per_second", phase="train") == 10
+
+
+def test_a_nan_in_an_evaluation_that_comes_first_takes_that_calls_step(run, scrape):
+    run.step(math.nan, step=5000, phase="eval")
+
+    assert (scrape().value("training_first_nonfinite_step"), scrape().value("training_step")) == (5000, None)
+
+
+def test_a_model_that_holds_its_run_can_be_copied_and_saved(run, scrape):
+    model = {"run": run}
+    copy.deepcopy(model)["run"].step(1.0)
+    pickle.loads(pickle.dumps(model))["run"].step(2.0)
+
+    assert scrape().value("training_loss", phase="train") == 1

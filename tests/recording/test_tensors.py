@@ -208,3 +208,12 @@ def test_a_dtensor_is_read_only_where_that_needs_no_collective(processes, scrape
 
     assert (scrape().value("training_loss", rank=0), scrape().value("training_gradient_norm")) == (2, None)
     assert "full_tensor()" in job.log
+
+
+def test_a_nan_shows_though_the_loop_never_calls_again(run, gpu, scrape):
+    run.step(gpu.tensor(math.nan))
+    gpu.cuda.calls.clear()
+    gpu.cuda.catch_up()
+
+    assert wait_for(lambda: scrape().value("training_first_nonfinite_step")) == 1
+    assert "query" not in [name for name, _, _ in gpu.cuda.calls]

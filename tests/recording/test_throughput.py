@@ -55,21 +55,21 @@ def test_warm_up_has_no_exported_rate_and_stays_out_of_later_ones(run, train, sc
     assert metrics.value("training_tokens_total", phase="train") == 600
 
 
-def test_a_reset_spares_the_exported_rate_and_drops_the_pause_before_it(run, train, clock, scrape):
+def test_a_reset_restarts_the_summarys_clock_and_spares_the_exported_metrics(run, train, clock, scrape):
     train(run, 5, 1, tokens=10)
-    clock.advance(8)
+    clock.advance(0.5)
     run.reset_throughput()
-    assert token_rate(scrape()) == 10
+    train(run, 1, 0.5, tokens=10)
 
-    train(run, 1, 1, tokens=10)
-    assert token_rate(scrape()) == run.summary()["tokens_per_second"] == 10
+    assert (run.summary()["tokens_per_second"], token_rate(scrape())) == (20, 10)
+    assert scrape().value("training_step_duration_seconds_sum") == 5
 
 
 @pytest.mark.parametrize("warmup", [0, 1, 2])
 @pytest.mark.parametrize(
     "numbers",
-    [range(500_000, 500_006), [1, 2, 3, 500_000, 500_001], [7, 8, 9, 1, 2]],
-    ids=["resume", "resume after trial steps", "rollback"],
+    [range(500_000, 500_006), [1, 2, 3, 500_000, 500_001], [1, 2, 3, 40, 41], [0, 100_000, 100_001], [7, 8, 9, 1, 2]],
+    ids=["resume", "resume after trial steps", "short leap", "resume after step 0", "rollback"],
 )
 def test_a_jump_in_the_step_number_is_not_work(start_run, train, scrape, warmup, numbers):
     run = start_run(rate_warmup_steps=warmup, total_steps=600_000)
@@ -88,7 +88,7 @@ def test_one_call_may_stand_for_many_steps(start_run, train, scrape):
 
     metrics = scrape()
     assert metrics.value("training_steps_per_second", phase="train") == pytest.approx(10)
-    assert metrics.value("training_step_duration_seconds_sum") == pytest.approx(0.3)
+    assert metrics.value("training_step_duration_seconds_sum") == pytest.approx(0.2)
 
 
 def test_micro_batches_that_share_a_step_number_count_as_one_step(run, train, scrape):

@@ -73,7 +73,14 @@ class Cuda:
 
     def get_per_process_memory_fraction(self, index):
         self.note("get_per_process_memory_fraction", index)
+        self._current.index = index  # as older versions of torch do
         return self.devices[index].fraction
+
+    @contextlib.contextmanager
+    def device(self, index):
+        before, self._current.index = getattr(self._current, "index", 0), index
+        yield
+        self._current.index = before
 
     def memory_stats_as_nested_dict(self, index):
         self.note("memory_stats", index)
@@ -101,6 +108,7 @@ class Event:
         self._cuda, self._done = cuda, False
 
     def record(self, stream):
+        self._done = False
         self._cuda.queue.append(lambda: setattr(self, "_done", True))
 
     def query(self):
@@ -142,6 +150,10 @@ class PinnedScalar:
         if not non_blocking:
             raise Harm("a blocking copy")
         self._cuda.queue.append(lambda: setattr(self, "_value", source.cell[0]))
+
+    def fill_(self, value):
+        self._value = value
+        return self
 
     def item(self):
         return self._value
