@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-gpu test-frameworks lint docs bench clean
+.PHONY: demo test test-gpu test-frameworks lint generate drill bench clean
 
 demo: $(VENV)/.demo
 	$(BIN)/otel-train demo
@@ -24,8 +24,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-docs: $(VENV)/.dev
+generate: $(VENV)/.dev
+	$(BIN)/python -m grafana.generator
 	$(BIN)/python scripts/metrics_doc.py > docs/metrics.md
+
+drill: $(VENV)/.dev
+	scripts/install-test-tools
+	$(BIN)/pytest -s tests/alerts/test_drill.py $(PYTEST_ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/step_overhead.py

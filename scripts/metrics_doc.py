@@ -1,4 +1,4 @@
-"""Prints docs/metrics.md from the catalog. `make docs` saves it."""
+"""Prints docs/metrics.md from the catalog. `make generate` saves it."""
 
 from otel_train import catalog
 from otel_train.catalog import Metric
@@ -6,7 +6,7 @@ from otel_train.catalog import Metric
 INTRODUCTION = """\
 # Metrics
 
-<!-- Generated from otel_train/catalog.py by `make docs`. -->
+<!-- Generated from otel_train/catalog.py by `make generate`. -->
 
 - An unknown value has no sample. It is never 0, -1 or a guess. Event counters start at 0.
 - "Recent" is the last 30 to 60 s in which the phase took steps. Reading resets nothing.

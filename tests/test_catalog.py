@@ -43,4 +43,4 @@ def test_names_are_unique_and_labels_are_not_prometheus_own():
 def test_the_metrics_page_is_current():
     generated = subprocess.check_output([sys.executable, ROOT / "scripts/metrics_doc.py"], text=True)
 
-    assert (ROOT / "docs/metrics.md").read_text() == generated, "run `make docs`"
+    assert (ROOT / "docs/metrics.md").read_text() == generated, "run `make generate`"

@@ -1,0 +1,32 @@
+# Give the receiver an address, or copy the route and the inhibit rules into your own configuration.
+route:
+  receiver: training
+  # One notification for each fault of a run, however many ranks it has.
+  group_by: [alertname, severity, run, run_id]
+  # One scrape and one evaluation. By then every node has been heard, and the alert names the right rank.
+  group_wait: 20s
+  group_interval: 5m
+  repeat_interval: 4h
+
+receivers:
+  - name: training
+    # webhook_configs:
+    #   - url: https://chat.example.com/hooks/training
+
+inhibit_rules:
+  - source_matchers: [alertname =~ Training.+, severity = critical]
+    target_matchers: [alertname =~ Training.+, severity = warning]
+    equal: [alertname, run, run_id]
+  # The other ranks wait for one that is gone.
+  - source_matchers: [alertname =~ TrainingRankFailed|TrainingRankLost]
+    target_matchers: [alertname =~ TrainingStalled|TrainingThroughputDrop]
+    equal: [run, run_id]
+  - source_matchers: [alertname = TrainingStalled]
+    target_matchers: [alertname = TrainingThroughputDrop]
+    equal: [run, run_id]
+  - source_matchers: [alertname = TrainingLossNotFinite]
+    target_matchers: [alertname = TrainingLossSpike]
+    equal: [run, run_id]
+  - source_matchers: [alertname = TrainingLossNotFinite, severity = critical]
+    target_matchers: [alertname = TrainingRankFailed, reason = nonfinite]
+    equal: [run, run_id]

@@ -1,0 +1,1 @@
+"""Writes the Prometheus rules, Grafana's alert rules and the dashboards. Run `make generate`."""

@@ -1,0 +1,140 @@
+"""One run. No graph has a line for each rank, so it reads the same at 2 ranks and at 1,000."""
+
+from __future__ import annotations
+
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+
+from grafana.generator.dashboards import panels
+from grafana.generator.dashboards.board import THIS_RUN, link_to, marks, new_dashboard
+from grafana.generator.dashboards.panels import DASHED, LIMIT, TROUBLE, Series, colour, graph, number
+from grafana.generator.dashboards.tables import Label, Value, firing_alerts, table
+from grafana.generator.promql import while_running
+
+_TRAIN = 'phase="train"'
+
+
+def _run(name: str, *matchers: str) -> str:
+    return f"run:training_{name}{{{', '.join((THIS_RUN, *matchers))}}}"
+
+
+def _band(phase: str, shade: str) -> list[Series]:
+    edge = {**colour(shade), "custom.lineWidth": 0, "custom.showPoints": "never"}
+    filled = {**edge, "custom.fillBelowTo": f"{phase}, lowest rank", "custom.fillOpacity": 20}
+    return [
+        Series(phase, _run("loss:avg", f'phase="{phase}"'), {**colour(shade), "custom.lineWidth": 2}),
+        Series(f"{phase}, lowest rank", _run("loss:min", f'phase="{phase}"'), edge),
+        Series(f"{phase}, highest rank", _run("loss:max", f'phase="{phase}"'), filled),
+    ]
+
+
+def _ever(series: str) -> str:
+    """1 for each point of the graph in whose span `series` was above 0, however far it is zoomed out."""
+    return f"group(max_over_time({series}[$__rate_interval]) > 0)"
+
+
+def _extreme_ranks() -> list[Label | Value]:
+    def of_ranks(name: str, *matchers: str) -> str:
+        return f"training_{name}{{{', '.join((THIS_RUN, *matchers))}}}"
+
+    wait = f"rate({of_ranks('data_wait_seconds_sum')}[5m])"
+    fullness = f"{of_ranks('gpu_memory_allocated_peak_bytes')} / {of_ranks('gpu_memory_limit_bytes')}"
+    ended = of_ranks("rank_state", 'state=~"failed|killed"') + " == 1"
+    reasons = {
+        "failed or killed": f"topk(5, {ended})",
+        "first NaN or Inf": f"bottomk(3, {of_ranks('nonfinite_onset_step')})",
+        "longest wait for data": f"topk(3, {while_running(wait)})",
+        "fullest GPU": f"topk(3, {while_running(fullness)})",
+    }
+    ranks = "\nor ".join(f'label_replace({query}, "why", "{why}", "", "")' for why, query in reasons.items())
+    return [
+        Label("Why", "why"),
+        Label("Rank", "rank", {"links": link_to("rank", run="run", run_id="run_id", rank="__data.fields.Rank")}),
+        Label("Exporter", "instance"),
+        Value(None, f"group by (why, rank, instance) ({ranks})"),
+    ]
+
+
+def dashboard() -> Dashboard:
+    board = new_dashboard("run", "One training run, over all its ranks.", "run", "run_id")
+    board.annotation(marks("NaN or Inf loss", "red", _run("last_nonfinite_timestamp_seconds:max")))
+    board.annotation(marks("Start or restart", "orange", _run("start_timestamp_seconds:max")))
+    for panel in (
+        number("Ranks running", "Ranks that are alive.", "none", _run("rank_state:sum", 'state="running"')),
+        number("Step", "Of the rank that is furthest.", "locale", _run("step:max")),
+        number("Progress", "Of the run; without total_steps, of its stage.", "percentunit", _run("progress_ratio:min")),
+        number("ETA", "Training time left at the recent rate.", "s", _run("eta_seconds:max")),
+        number("Loss", "Mean of the running ranks' last training losses.", "none", _run("loss:avg", _TRAIN)),
+        number("Tokens per second", "Of all running ranks.", "short", f"sum({_run('tokens_per_second:sum', _TRAIN)})"),
+        firing_alerts(THIS_RUN),
+        graph(
+            "Loss",
+            "Mean of the running ranks' last losses, with their range. Red bars: a rank had NaN or Inf.",
+            "none",
+            *_band("train", "blue"),
+            *_band("eval", "green"),
+            Series("{{phase}}", _run("loss:avg", 'phase!~"train|eval"')),
+            Series("NaN or Inf", _ever(_run("nonfinite_ranks:count")), TROUBLE),
+            width=24,
+        ),
+        graph(
+            "Learning rate", "The highest among running ranks.", "sci", Series("rate", _run("learning_rate:max"))
+        ).decimals(2),
+        graph(
+            "Gradient norm",
+            "Over running ranks. Red bars: a norm was NaN or Inf, which now and then is routine under fp16.",
+            "none",
+            Series("mean", _run("gradient_norm:avg")),
+            Series("highest", _run("gradient_norm:max"), DASHED),
+            Series("NaN or Inf", _ever(_run("nonfinite_gradients:sum_rate2m")), TROUBLE),
+        ),
+        graph(
+            "Throughput",
+            "Tokens and samples per second of all running ranks, leaving out time spent in other stages.",
+            "short",
+            Series("{{phase}} tokens/s {{stream}}", _run("tokens_per_second:sum")),
+            Series(
+                "samples/s", _run("samples_per_second:sum", _TRAIN), {"unit": "ops", "custom.axisPlacement": "right"}
+            ),
+        ).min(0),
+        panels.heatmap(
+            "Step time",
+            "Training steps per second of all ranks, by how long they took.",
+            _run("step_duration_seconds_bucket:sum_rate2m"),
+        ),
+        panels.timeline(
+            "Stages",
+            "Ranks in each stage at each scrape. A short stage can fall between two scrapes.",
+            Series("{{stage}}", _run("stage:sum") + " > 0"),
+        ),
+        panels.shares(
+            "Time by stage",
+            "Share of the running ranks' time. This counts short stages too.",
+            Series("{{stage}}", _run("stage_time_seconds:avg_rate2m")),
+        ),
+        graph(
+            "GPU memory",
+            "The highest figures and the lowest limit among running ranks. A full cache is harmless; a peak near the "
+            "limit is not.",
+            "bytes",
+            Series("usage", _run("gpu_memory_allocated_bytes:max"), {**colour("blue"), "custom.fillOpacity": 20}),
+            Series("peak", _run("gpu_memory_allocated_peak_bytes:max"), {**colour("blue"), **DASHED}),
+            Series("cache", _run("gpu_memory_reserved_bytes:max"), colour("purple")),
+            Series("cache peak", _run("gpu_memory_reserved_peak_bytes:max"), {**colour("purple"), **DASHED}),
+            Series("limit", _run("gpu_memory_limit_bytes:min"), LIMIT),
+        ).min(0),
+        graph(
+            "Your values",
+            "Values that the script names, as the mean over running ranks. Click one to see it alone.",
+            "none",
+            Series("{{name}} ({{phase}})", _run("value:avg")),
+        ),
+        panels.timeline(
+            "Rank states",
+            "Ranks in each state. A gap in all rows means that no exporter answered.",
+            Series("{{state}}", _run("rank_state:sum") + " > 0"),
+            width=24,
+        ).height(5),
+        table("Ranks to look at", "The few ranks at each extreme. Click a rank to open it.", *_extreme_ranks()),
+    ):
+        board.with_panel(panel)
+    return board

@@ -1,0 +1,59 @@
+"""The same alerts as a provisioning file for Grafana. The SDK's alert builders give the shape of the HTTP API."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from grafana.generator.alerts import ALERTS, BY_GROUP
+from grafana.generator.alerts.rule import CRITICAL, Alert
+from grafana.generator.promql import duration
+
+# The uid in kube-prometheus-stack, and in provisioning/datasources.
+DATA_SOURCE_UID = "prometheus"
+# Grafana evaluates only at multiples of this.
+_TICK = 10
+
+
+def provisioning_file() -> dict[str, Any]:
+    groups = [
+        {
+            "orgId": 1,
+            "name": group.name,
+            "folder": "Training",
+            "interval": duration(_TICK * math.ceil(group.interval / _TICK)),
+            "rules": list(map(_rule, alerts)),
+        }
+        for group, alerts in BY_GROUP.items()
+    ]
+    return {"apiVersion": 1, "groups": groups}
+
+
+def _rule(alert: Alert) -> dict[str, Any]:
+    # Titles must be unique in a folder.
+    escalates = alert.severity == CRITICAL and sum(other.name == alert.name for other in ALERTS) > 1
+    return {
+        "uid": f"otel-train-{alert.name.removeprefix('Training').lower()}-{alert.severity}",
+        "title": f"{alert.name} (critical)" if escalates else alert.name,
+        "condition": "B",
+        "data": [
+            _query("A", DATA_SOURCE_UID, expr=alert.query, instant=True, range=False),
+            # Grafana takes 0 for healthy, but here every series is an alert, and a NaN may come at step 0.
+            _query("B", "__expr__", type="math", expression="1 + 0 * $A"),
+        ],
+        "for": duration(alert.hold),
+        "noDataState": "OK",
+        "execErrState": "Error",
+        "labels": {"severity": alert.severity},
+        "annotations": {name: _without_dollars(text) for name, text in alert.annotations.items()},
+    }
+
+
+def _query(name: str, source: str, **model: object) -> dict[str, Any]:
+    time_range = {"from": 600, "to": 0}
+    return {"refId": name, "datasourceUid": source, "relativeTimeRange": time_range, "model": {"refId": name, **model}}
+
+
+def _without_dollars(template: str) -> str:
+    """Some versions of Grafana read `$name` in a provisioning file as an environment variable."""
+    return template.replace("$labels", ".Labels").replace("$value", ".Values.A.Value")

@@ -1,0 +1,73 @@
+"""Series for each run, which keep the dashboards quick however many ranks there are."""
+
+from __future__ import annotations
+
+from grafana.generator.promql import RANK, RUN, call, host_memory_used, join, not_finite, per_run, while_running
+
+INTERVAL = 15
+# A rank has 27 buckets, which makes this the dearest group.
+HISTOGRAM_INTERVAL = 30
+
+
+def _latest(expression: str) -> str:
+    """Of each rank once, whether it runs or has ended: where it had its last heartbeat."""
+    where = call(f"topk by ({RUN}, rank) ", 1, "training_heartbeat_timestamp_seconds")
+    return join(f"and on ({RANK})", expression, where)
+
+
+def _of_running(metric: str, aggregates: str, *labels: str) -> dict[str, str]:
+    return {
+        f"run:{metric}:{aggregate}": per_run(aggregate, while_running(metric), *labels)
+        for aggregate in aggregates.split()
+    }
+
+
+_NONFINITE = join(
+    f"or on ({RANK})",
+    "training_last_nonfinite_timestamp_seconds > time() - 60",
+    while_running(not_finite('training_loss{phase="train"}')),
+)
+
+RULES = {
+    "run:training_rank_state:sum": per_run("sum", _latest("training_rank_state"), "state"),
+    "run:training_step:max": per_run("max", _latest("training_step")),
+    "run:training_progress_ratio:min": per_run(
+        "min", _latest(join("or", "training_progress_ratio", "training_stage_progress_ratio"))
+    ),
+    "run:training_eta_seconds:max": per_run(
+        "max",
+        while_running(join("or", "training_eta_seconds", "training_stage_eta_seconds unless training_progress_ratio")),
+    ),
+    "run:training_start_timestamp_seconds:max": per_run("max", "training_start_timestamp_seconds"),
+    "run:training_last_nonfinite_timestamp_seconds:max": per_run("max", "training_last_nonfinite_timestamp_seconds"),
+    "run:training_nonfinite_ranks:count": per_run("count", _NONFINITE),
+    **_of_running("training_stage", "sum", "stage"),
+    "run:training_stage_time_seconds:avg_rate2m": per_run(
+        "avg", while_running("rate(training_stage_time_seconds_total[2m])"), "stage"
+    ),
+    **_of_running("training_loss", "avg min max", "phase"),
+    **_of_running("training_learning_rate", "max"),
+    **_of_running("training_gradient_norm", "avg max"),
+    "run:training_nonfinite_gradients:sum_rate2m": per_run("sum", "rate(training_nonfinite_gradients_total[2m])"),
+    **_of_running("training_tokens_per_second", "sum", "phase", "stream"),
+    **_of_running("training_samples_per_second", "sum", "phase"),
+    **_of_running("training_steps_per_second", "avg", "phase"),
+    **_of_running("training_value", "avg", "phase", "name"),
+    **_of_running("training_gpu_memory_allocated_bytes", "max"),
+    **_of_running("training_gpu_memory_allocated_peak_bytes", "max"),
+    **_of_running("training_gpu_memory_reserved_bytes", "max"),
+    **_of_running("training_gpu_memory_reserved_peak_bytes", "max"),
+    **_of_running("training_gpu_memory_limit_bytes", "min"),
+    "run:training_gpu_memory_headroom_ratio:min": per_run(
+        "min", while_running("1 - training_gpu_memory_allocated_peak_bytes / training_gpu_memory_limit_bytes")
+    ),
+    "run:training_host_memory_headroom_ratio:min": per_run(
+        "min", while_running(join("-", 1, join("/", host_memory_used(), "training_host_memory_limit_bytes")))
+    ),
+}
+
+HISTOGRAM_RULES = {
+    "run:training_step_duration_seconds_bucket:sum_rate2m": per_run(
+        "sum", "rate(training_step_duration_seconds_bucket[2m])", "le"
+    ),
+}

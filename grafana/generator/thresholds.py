@@ -1,0 +1,78 @@
+"""Every number that decides whether an alert fires. Change one, then run `make generate`.
+
+Durations are in seconds. A hold is how long a condition must last before its alert fires. The stall limit is not here,
+since each rank learns its own: see docs/recording.md.
+"""
+
+MINUTE = 60
+
+# Each alert's runbook_url is this with an anchor. Set it to where your people can read that page.
+RUNBOOK_URL = "docs/runbook.md"
+
+# How often rules are evaluated: those for NaN and death, those for stalls and host memory, and those for trends.
+EVENT_INTERVAL = 5
+STATE_INTERVAL = 10
+TREND_INTERVAL = 30
+
+# A NaN, a failure or a loss of contact alerts for this long, even if the rank restarts or its pod is deleted.
+EVENT_MEMORY = 10 * MINUTE
+# Events this close to a run's latest one are one incident, and the alert names the rank that came first.
+INCIDENT_SPAN = 5 * MINUTE
+
+# TrainingLossNotFinite is critical once no finite loss has been seen for one of these spans, in which at least two
+# steps came. The longer span is for slow steps.
+NONFINITE_PERSISTS = (1 * MINUTE, 10 * MINUTE)
+
+# TrainingRankLost. The hold must be longer than the scrape interval, or one failed scrape pages.
+LOST_HOLD = 20
+# Pushed series are never marked stale, so a rank also counts as lost when its newest sample is this old.
+LOST_SAMPLE_AGE = 150
+
+# TrainingStalled
+STALL_HOLD = 10
+STALL_CRITICAL_HOLD = 10 * MINUTE
+# A heartbeat comes each second, unless the process is stopped or a thread holds the GIL.
+STALE_HEARTBEAT = 30
+# Ranks may wait for one that evaluates or saves alone, and for this long after it, until every node has been scraped.
+STALL_EXCUSE_LASTS = 30
+
+# TrainingGpuOomRisk and TrainingHostOomRisk, as shares of the limit.
+GPU_NEAR_LIMIT = 0.90
+HOST_NEAR_LIMIT = 0.90
+HOST_AT_LIMIT = 0.95
+HOST_AT_LIMIT_HOLD = 20
+MEMORY_HOLD = 1 * MINUTE
+# Memory near the limit stops warning once it has not grown for this long. On the host, less than this share is noise.
+MEMORY_SETTLES = 30 * MINUTE
+HOST_NOISE = 0.01
+# Growth counts if it went on through this many windows in a row, each fast enough to reach the limit in the horizon.
+GROWTH_WINDOW = 5 * MINUTE
+GROWTH_WINDOWS = 3
+GROWTH_HORIZON = 30 * MINUTE
+GPU_CRITICAL_HORIZON = 10 * MINUTE
+# Allocation retries are rising if there were some in each of the last two such windows.
+RETRY_WINDOW = 5 * MINUTE
+
+# A run is compared with its own past only after this long, and only if that past is of the same attempt and stage.
+SETTLING_TIME = 10 * MINUTE
+
+# TrainingLossSpike. A recent loss must top the past's highest by this many times that one's distance from the past's
+# mean, and by this share of the mean's size.
+SPIKE_WINDOW = 2 * MINUTE
+SPIKE_PAST = 10 * MINUTE
+SPIKE_SPREADS = 2
+SPIKE_SHARE = 0.25
+
+# TrainingThroughputDrop. The best rate of the window must be below this share of a low quantile of the past.
+DROP_WINDOW = 4 * MINUTE
+DROP_PAST = 30 * MINUTE
+DROP_PAST_QUANTILE = 0.25
+DROP_SHARE = 0.7
+DROP_HOLD = 1 * MINUTE
+
+# TrainingRestartLoop
+RESTARTS = 3
+RESTART_WINDOW = 30 * MINUTE
+
+# TrainingExporterDegraded
+DEGRADED_HOLD = 2 * MINUTE

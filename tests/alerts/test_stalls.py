@@ -1,0 +1,104 @@
+import pytest
+
+from tests.support.cluster import MINUTE, alert
+
+NAME = "TrainingStalled"
+_FINDINGS = {
+    "heartbeat": "is frozen",
+    "collectives": "has not joined a collective",
+    "silence": "has been silent longest",
+}
+
+
+def stalled(evidence, silence, severity="warning"):
+    summary = f"gpt (7) has stalled, and rank 1 {_FINDINGS[evidence]}"
+    labels = {"evidence": evidence, "group": "default" if evidence == "collectives" else None}
+    return alert(severity, 1, summary, f"No progress for {silence}. That rank is on b.", **labels)
+
+
+def report_collectives(ranks, *counts):
+    for rank, count in zip(ranks, counts, strict=True):
+        rank.report("training_collective_sequence", count, group="default")
+
+
+def test_a_hang_warns_past_the_limit_and_is_critical_ten_minutes_later(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 20)
+    report_collectives(ranks, 21, 20)
+    cluster.wait(12 * MINUTE)
+
+    both = [stalled("collectives", "11m 10s"), stalled("collectives", "11m 10s", "critical")]
+    early = stalled("collectives", "1m 10s")
+    cluster.assert_alerts(NAME, {95: [], 100: [early], 685: [stalled("collectives", "10m 55s")], 690: both})
+
+
+def test_a_frozen_rank_is_named_among_1000_whatever_its_last_count(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 20)
+    report_collectives(ranks, 20, 21)
+    ranks[1].frozen = True
+    cluster.wait(85)
+    cluster.copy_rank(0, range(2, 1000))
+
+    cluster.assert_fires(NAME, 100, stalled("heartbeat", "1m 10s"))
+
+
+def test_without_better_evidence_the_alert_says_so(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 20)
+    report_collectives(ranks, 20, 20)
+    cluster.train(ranks[:1], 2)
+    cluster.wait(85)
+
+    cluster.assert_fires(NAME, 100, stalled("silence", "1m 10s"))
+
+
+def test_a_stall_shows_beside_a_healthy_job_of_its_name_and_the_ranks_old_node(cluster):
+    cluster.start(1, "c").fail(KeyboardInterrupt())
+    rank, other = cluster.start(1, "b"), cluster.start(1, "b", run_id="8")
+    cluster.train([rank, other], 20)
+    with other.run.stage("evaluating"):
+        cluster.train([other], 85)
+
+    cluster.assert_fires(NAME, 100, stalled("silence", "1m 10s"))
+
+
+def test_a_stage_not_seen_before_has_half_an_hour(cluster):
+    rank = cluster.start(1, "b")
+    cluster.train([rank], 20)
+    rank.run.stage("checkpointing")
+    cluster.wait(31 * MINUTE)
+
+    cluster.assert_fires(NAME, 1840, stalled("silence", "30m 10s"))
+
+
+def test_slow_steps_raise_the_limit(cluster):
+    cluster.train([cluster.start(1, "b")], 20 * MINUTE, every=2 * MINUTE)
+    cluster.wait(9 * MINUTE)
+
+    cluster.assert_fires(NAME, 28 * MINUTE + 25, stalled("silence", "8m 15s"))
+
+
+def test_a_long_start_and_compilation_are_silent(cluster):
+    ranks = cluster.job()
+    cluster.wait(15 * MINUTE)
+    cluster.train(ranks, 12 * MINUTE, every=6 * MINUTE)
+    cluster.train(ranks, 2 * MINUTE)
+
+    cluster.assert_silent()
+
+
+@pytest.mark.parametrize("stage", ["evaluating", "checkpointing"])
+@pytest.mark.parametrize("taking_part", [1, 2], ids=["rank 0 alone", "all ranks"])
+def test_long_evaluations_and_checkpoints_are_silent(cluster, stage, taking_part):
+    ranks = cluster.job()
+    for minutes in (6, 9):
+        cluster.train(ranks, 11 * MINUTE, every=3)
+        for rank in ranks[:taking_part]:
+            rank.run.stage(stage)
+        cluster.wait(minutes * MINUTE)
+        for rank in ranks:
+            rank.run.stage("training")
+    cluster.train(ranks, 6 * MINUTE, every=3)
+
+    cluster.assert_silent()

@@ -1,0 +1,181 @@
+"""Real runs and exporters on several nodes in simulated time, whose scrapes become promtool's input."""
+
+import json
+import math
+import subprocess
+
+import yaml
+
+from otel_train.export.prometheus import PrometheusReader
+from otel_train.export.resource import exporter_resource
+from otel_train.recording import exits
+from otel_train.store.clock import Clock
+from otel_train.store.directory import StateDirectory
+from otel_train.store.scanner import Scanner
+from tests.support.system import ROOT
+
+SCRAPE_SECONDS = 15
+MINUTE = 60
+RULES = (ROOT / "deploy/prometheus/rules.yml").read_text()
+ALERT_RULES = [rule for group in yaml.safe_load(RULES)["groups"] for rule in group["rules"] if "alert" in rule]
+
+
+class Rank:
+    def __init__(self, run, node):
+        self.run = run
+        self.node = node
+        self.labels = {name: str(run.summary()[name]) for name in ("run", "run_id", "rank")}
+        self.frozen = False
+        self.readings = {}
+
+    def report(self, metric, value, **labels):
+        """What a probe would read, since those see the real machine."""
+        self.readings[metric, tuple(labels.items())] = value
+
+    def step(self, loss=2.0, **values):
+        self.run.step(loss, **{"tokens": 100, **values})
+
+    def fail(self, error):
+        self.run.__exit__(type(error), error, None)
+
+    def kill(self):
+        inner = self.run._rank
+        inner.is_open = False
+        exits.remove(inner)
+        inner._publication.close()
+
+    def beat(self):
+        if self.run._rank.is_open and not self.frozen:
+            self.run._rank._heartbeat.beat()
+
+
+class Cluster:
+    def __init__(self, folder, clock, start_run):
+        self._folder = folder
+        self._clock = clock
+        self._start_run = start_run
+        self._scanners = {}
+        self._ranks = []
+        self._series = {}
+        self._scrapes = 0
+        self._reader = PrometheusReader(exporter_resource(StateDirectory(folder)))
+        self.unreachable = set()
+        self.clock_error = 0
+
+    @property
+    def now(self):
+        return int(self._clock.elapsed)
+
+    def directory(self, node):
+        return self._folder / node
+
+    def start(self, rank=0, node="a", name="gpt", run_id="7", **options):
+        directory = self.directory(node)
+        self._scanners.setdefault(node, Scanner(StateDirectory(directory), clock=Clock(wall=self._clock.wall)))
+        self._ranks.append(Rank(self._start_run(name, run_id=run_id, rank=rank, directory=directory, **options), node))
+        return self._ranks[-1]
+
+    def job(self, **options):
+        """Rank 0 on node a, and rank 1 on node b."""
+        return self.start(0, "a", **options), self.start(1, "b", **options)
+
+    def seconds(self, count, every=1):
+        """Lets time pass, and yields each `every` seconds, before any scrape that is due then."""
+        for second in range(1, count + 1):
+            if self.now == self._scrapes * SCRAPE_SECONDS:
+                self._scrape()
+            self._clock.advance(1)
+            for rank in self._ranks:
+                rank.beat()
+            if second % every == 0:
+                yield second
+
+    def wait(self, count):
+        list(self.seconds(count))
+
+    def train(self, ranks, count, every=1, **values):
+        for _ in self.seconds(count, every):
+            for rank in ranks:
+                rank.step(**values)
+
+    def copy_rank(self, original, numbers):
+        """Makes a large job from a small one, with 8 ranks on each further node."""
+        for (metric, labels), values in list(self._series.items()):
+            for number in numbers if ("rank", str(original)) in labels else ():
+                copy = {**dict(labels), "rank": str(number), "instance": f"node{number // 8}"}
+                self._series[metric, tuple(copy.items())] = values
+
+    def assert_fires(self, name, at, *alerts, before=()):
+        """The alerts of that name are exactly `before` 5 s earlier, and exactly `alerts` at that time."""
+        self.assert_alerts(name, {at - 5: before, at: alerts})
+
+    def assert_alerts(self, name, alerts_by_time):
+        assert max(alerts_by_time) <= self.now, "the simulation ends before that"
+        runbook = {"runbook_url": f"docs/runbook.md#{name.lower()}"}
+        cases = [
+            {
+                "alertname": name,
+                "eval_time": f"{time}s",
+                "exp_alerts": [
+                    {"exp_labels": labels, "exp_annotations": {**texts, **runbook}} for labels, texts in alerts
+                ],
+            }
+            for time, alerts in alerts_by_time.items()
+        ]
+        self._promtool([rule for rule in ALERT_RULES if rule["alert"] == name], 5, alert_rule_test=cases)
+
+    def assert_fired(self, *alerts):
+        """These, each as "name severity run_id rank", are all that ever fired."""
+        names = ("alertname", "severity", "run_id", "rank")
+        ever = f'group by ({", ".join(names)}) (last_over_time(ALERTS{{alertstate="firing"}}[1d]))'
+        expected = [{"labels": _series("", zip(names, alert.split(), strict=False)), "value": 1} for alert in alerts]
+        case = {"expr": ever, "eval_time": f"{self.now}s", "exp_samples": expected}
+        self._promtool(ALERT_RULES, SCRAPE_SECONDS, promql_expr_test=[case])
+
+    def assert_silent(self):
+        self.assert_fired()
+
+    def _scrape(self):
+        for node in sorted(self._scanners.keys() - self.unreachable):
+            families = self._reader.expose(self._scanners[node].scan()).collect()
+            samples = [(sample.name, sample.labels, sample.value) for family in families for sample in family.samples]
+            for rank in (rank for rank in self._ranks if rank.node == node):
+                samples += [(name, {**rank.labels, **dict(more)}, v) for (name, more), v in rank.readings.items()]
+            for metric, labels, value in samples:
+                if metric.endswith("_timestamp_seconds"):
+                    value += self.clock_error - self._clock.epoch  # promtool's time starts at 0
+                if metric in RULES and not metric.endswith("_bucket"):
+                    key = (metric, tuple({**labels, "instance": node, "job": "any"}.items()))
+                    self._series.setdefault(key, {})[self._scrapes] = value
+        self._scrapes += 1
+
+    def _promtool(self, rules, interval, **cases):
+        inputs = [
+            {"series": _series(*key), "values": " ".join(_sample(values, n) for n in range(self._scrapes))}
+            for key, values in self._series.items()
+        ]
+        test = {"interval": f"{SCRAPE_SECONDS}s", "input_series": inputs, **cases}
+        document = {"rule_files": ["rules.yml"], "evaluation_interval": f"{interval}s", "tests": [test]}
+        (self._folder / "rules.yml").write_text(json.dumps({"groups": [{"name": "alerts", "rules": rules}]}))
+        (self._folder / "test.yml").write_text(json.dumps(document))
+        result = subprocess.run(
+            ["promtool", "test", "rules", "test.yml"], cwd=self._folder, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+
+
+def alert(severity, rank, summary, description, run_id="7", **labels):
+    """An alert on rank 0 or 1 of `Cluster.job`. A label given as None is absent."""
+    labels = {"run": "gpt", "run_id": run_id, "rank": rank, "instance": "ab"[bool(rank)], "job": "any", **labels}
+    present = {name: str(value) for name, value in labels.items() if value is not None}
+    return {"severity": severity, **present}, {"summary": summary, "description": description}
+
+
+def _series(metric, labels):
+    return metric + "{" + ",".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in labels) + "}"
+
+
+def _sample(values, scrape):
+    if scrape not in values:
+        return "stale" if scrape - 1 in values else "_"
+    return "NaN" if math.isnan(values[scrape]) else repr(float(values[scrape])).replace("inf", "Inf")
