@@ -30,7 +30,7 @@ generate: $(VENV)/.dev
 
 drill: $(VENV)/.dev
 	scripts/install-test-tools
-	$(BIN)/pytest -s tests/alerts/test_drill.py $(PYTEST_ARGS)
+	$(BIN)/python -m benchmarks.time_to_notification
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/step_overhead.py

@@ -20,7 +20,7 @@ QUERIES = {
 
 def test_promql_returns_what_each_rank_of_the_demo_computed(processes, tmp_path):
     port = free_port()
-    prometheus = Prometheus(processes, tmp_path, port)
+    prometheus = Prometheus.scraping(processes, tmp_path, port)
     output = processes.otel_train("demo", "--steps=120", "--port", port, "--linger=100", "--results=out").finish()
 
     assert f"http://127.0.0.1:{port}/metrics" in output
@@ -44,7 +44,7 @@ def test_promql_returns_what_each_rank_of_the_demo_computed(processes, tmp_path)
 
 def test_one_nan_and_a_kill_between_two_scrapes_stay_visible_through_a_restart(processes, tmp_path):
     exporter = processes.serve()
-    prometheus = Prometheus(processes, tmp_path, exporter.url.rpartition(":")[2])
+    prometheus = Prometheus.scraping(processes, tmp_path, exporter.url.rpartition(":")[2])
     script = """
         run = Run("job", run_id="a")
         for _ in range(6):
@@ -83,7 +83,7 @@ def test_gpu_memory_and_awkward_names_reach_prometheus_with_no_label_renamed(pro
         Run({name!r}, labels={{"team": "asr"}}).step(1.0)
     """
     exporter = processes.serve()
-    prometheus = Prometheus(processes, tmp_path, exporter.url.rpartition(":")[2])
+    prometheus = Prometheus.scraping(processes, tmp_path, exporter.url.rpartition(":")[2])
     processes.torchrun(script, "--nproc-per-node=2", env={"PYTHONPATH": ROOT}).finish()
 
     query = f"training_gpu_memory_allocated_bytes{{run={json.dumps(name)}}}"

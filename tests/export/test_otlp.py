@@ -8,7 +8,7 @@ import rotel
 
 from otel_train import catalog
 from tests.support.metrics import Metrics
-from tests.support.servers import OtlpReceiver, attributes, points
+from tests.support.otlp import OtlpReceiver, attributes, points
 from tests.support.system import free_port, wait_for
 
 PROTOCOLS = ["http/protobuf", "grpc"]

@@ -1,19 +1,21 @@
-"""Real Prometheus, and OTLP receivers that keep what they get."""
+"""Real Prometheus and Alertmanager, on loopback."""
 
-import gzip
 import http.server
 import json
+import shutil
 import subprocess
 import threading
+import time
+import urllib.error
 import urllib.parse
-from concurrent.futures import ThreadPoolExecutor
+import urllib.request
 
-import grpc
-from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as service
-from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2_grpc as service_grpc
+import yaml
 
 from tests.support.metrics import open_url
-from tests.support.system import free_port, wait_for
+from tests.support.system import ROOT, free_port, wait_for
+
+RULE_FILE = ROOT / "deploy/prometheus/rules.yml"
 
 
 def assert_promtool_accepts(text):
@@ -21,23 +23,46 @@ def assert_promtool_accepts(text):
     assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
 
 
+def _targets(*ports):
+    return [{"targets": [f"127.0.0.1:{port}" for port in ports]}]
+
+
 class Prometheus:
-    def __init__(self, processes, folder, target_port, interval="1s"):
-        scrape = {"job_name": "training", "static_configs": [{"targets": [f"127.0.0.1:{target_port}"]}]}
-        config = folder / "prometheus.yml"
-        config.write_text(json.dumps({"global": {"scrape_interval": interval}, "scrape_configs": [scrape]}))
+    def __init__(self, processes, folder, config, program="prometheus"):
+        (folder / "prometheus.yml").write_text(json.dumps(config))
         self._address = f"127.0.0.1:{free_port()}"
         processes.start(
-            "prometheus",
-            f"--config.file={config}",
+            program,
+            f"--config.file={folder / 'prometheus.yml'}",
             f"--storage.tsdb.path={folder / 'tsdb'}",
             f"--web.listen-address={self._address}",
         )
-        wait_for(lambda: self.query("1"))
+        wait_for(lambda: open_url(f"http://{self._address}/-/ready").read())
+
+    @classmethod
+    def scraping(cls, processes, folder, *ports, **config):
+        """Scrapes each second."""
+        scrape = {"job_name": "training", "scrape_interval": "1s", "static_configs": _targets(*ports)}
+        return cls(processes, folder, {"scrape_configs": [scrape], **config})
+
+    @classmethod
+    def as_shipped(cls, processes, folder, alertmanager, *ports):
+        """Only the addresses differ from deploy/prometheus."""
+        config = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yml").read_text())
+        config["scrape_configs"][0]["static_configs"] = _targets(*ports)
+        config["alerting"]["alertmanagers"][0]["static_configs"] = _targets(alertmanager.port)
+        shutil.copy(RULE_FILE, folder)
+        return cls(processes, folder, config)
+
+    def get(self, route, **parameters):
+        try:
+            with open_url(f"http://{self._address}/api/v1/{route}?{urllib.parse.urlencode(parameters)}") as reply:
+                return json.load(reply)["data"]
+        except urllib.error.HTTPError as error:
+            raise AssertionError(f"{error.read().decode()}\n{parameters}") from None
 
     def query(self, promql):
-        with open_url(f"http://{self._address}/api/v1/query?{urllib.parse.urlencode({'query': promql})}") as reply:
-            return json.load(reply)["data"]["result"]
+        return self.get("query", query=promql)["result"]
 
     def by_rank(self, promql):
         result = self.query(promql)
@@ -45,55 +70,53 @@ class Prometheus:
         assert len(values) == len(result), result
         return values
 
+    def rule_errors(self):
+        rules = [rule for group in self.get("rules")["groups"] for rule in group["rules"]]
+        assert rules
+        return {rule["name"]: rule["lastError"] for rule in rules if rule.get("lastError")}
 
-class OtlpReceiver(service_grpc.MetricsServiceServicer):
-    def __init__(self, protocol):
-        self.requests = []
-        self.headers = {}
-        self.paths = set()
-        port = self._serve_grpc() if protocol == "grpc" else self._serve_http()
-        self.environment = {
-            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
-            "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
-        }
 
-    def Export(self, request, context):
-        self.headers = dict(context.invocation_metadata())
-        self.requests.append(request)
-        return service.ExportMetricsServiceResponse()
+class Alertmanager:
+    """The shipped configuration, with a webhook that keeps each notification and the time at which it came."""
 
-    def metrics(self):
-        """The latest version of each metric, by name."""
-        return {
-            metric.name: metric
-            for request in list(self.requests)
-            for scope in request.resource_metrics[0].scope_metrics
-            for metric in scope.metrics
-        }
+    def __init__(self, processes, folder, **route):
+        self.notifications = []
+        self.port = free_port()
+        self._webhook = self._start_webhook()
+        config = yaml.safe_load((ROOT / "deploy/alertmanager/alertmanager.yml").read_text())
+        config["route"].update(route)
+        config["receivers"][0]["webhook_configs"] = [{"url": f"http://127.0.0.1:{self._webhook.server_port}"}]
+        (folder / "alertmanager.yml").write_text(json.dumps(config))
+        process = processes.start(
+            shutil.which("alertmanager") or "prometheus-alertmanager",
+            f"--config.file={folder / 'alertmanager.yml'}",
+            f"--storage.path={folder / 'alertmanager'}",
+            f"--web.listen-address=127.0.0.1:{self.port}",
+            "--cluster.listen-address=",
+        )
+        wait_for(lambda: process.poll() is not None or open_url(f"http://127.0.0.1:{self.port}/-/ready").read())
+        assert process.poll() is None, process.log
 
-    def resource(self):
-        return attributes(self.requests[-1].resource_metrics[0].resource)
+    def __enter__(self):
+        return self
 
-    def _serve_grpc(self):
-        server = grpc.server(ThreadPoolExecutor(2))
-        service_grpc.add_MetricsServiceServicer_to_server(self, server)
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        self.close = lambda: server.stop(0).wait()
-        return port
+    def __exit__(self, *error):
+        self._webhook.shutdown()
+        self._webhook.server_close()
 
-    def _serve_http(self):
-        receiver = self
+    def send(self, *alerts):
+        body = json.dumps([{"labels": labels} for labels in alerts]).encode()
+        url = f"http://127.0.0.1:{self.port}/api/v2/alerts"
+        open_url(urllib.request.Request(url, body, {"Content-Type": "application/json"})).close()
+
+    def _start_webhook(self):
+        notifications = self.notifications
 
         class Handler(http.server.BaseHTTPRequestHandler):
             def do_POST(self):
-                body = self.rfile.read(int(self.headers["Content-Length"]))
-                body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
-                receiver.headers = {name.lower(): value for name, value in self.headers.items()}
-                receiver.paths.add(self.path)
-                receiver.requests.append(service.ExportMetricsServiceRequest.FromString(body))
-                self.send_response(200)
-                self.send_header("Content-Length", "0")
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                notifications.append({**body, "time": time.time()})
+                self.send_response(204)
                 self.end_headers()
 
             def log_message(self, *arguments):
@@ -101,13 +124,4 @@ class OtlpReceiver(service_grpc.MetricsServiceServicer):
 
         server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        self.close = lambda: (server.shutdown(), server.server_close())
-        return server.server_address[1]
-
-
-def attributes(message):
-    return {attribute.key: attribute.value.string_value for attribute in message.attributes}
-
-
-def points(metric):
-    return getattr(metric, metric.WhichOneof("data")).data_points
+        return server
