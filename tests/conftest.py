@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -15,7 +16,7 @@ from otel_train.store.directory import StateDirectory
 from otel_train.store.scanner import Scanner
 from tests.support.fake_torch import FakeTorch
 from tests.support.metrics import Metrics
-from tests.support.system import Processes, free_port, is_running
+from tests.support.system import ROOT, Processes, free_port, is_running
 
 _OUTSIDE_INFLUENCES = (
     *("OTEL_", "SLURM_", "PBS_", "LSB_", "OMPI_", "PMI", "PET_", "RAY_", "PADDLE_", "MS_", "TORCHELASTIC_"),
@@ -121,3 +122,12 @@ def use_fake_torch(monkeypatch):
         return torch
 
     return use
+
+
+@pytest.fixture(scope="session")
+def fake_nvml(tmp_path_factory):
+    """A folder for LD_LIBRARY_PATH."""
+    folder = tmp_path_factory.mktemp("nvml")
+    source = ROOT / "tests/support/fake_nvml.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder

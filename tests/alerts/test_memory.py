@@ -5,22 +5,7 @@ import pytest
 from tests.support.cluster import MINUTE, alert
 
 GPU, HOST = "TrainingGpuOomRisk", "TrainingHostOomRisk"
-GB = 10**9
 SEVERITIES = ("warning", "critical")
-
-
-def on_gpu(rank, allocated, peak=None, reserved=97, limit=100, retries=0, ooms=0):
-    sizes = {"allocated": allocated, "allocated_peak": peak or allocated, "reserved": reserved, "limit": limit}
-    for name, size in sizes.items():
-        rank.report(f"training_gpu_memory_{name}_bytes", size * GB, gpu="3")
-    rank.report("training_gpu_allocation_retries_total", retries, gpu="3")
-    rank.report("training_gpu_ooms_total", ooms, gpu="3")
-
-
-def on_host(rank, usage, cache=0, resident=10):
-    for name, size in {"usage": usage, "active_cache": cache, "resident": resident, "limit": 100}.items():
-        if size is not None:
-            rank.report(f"training_host_memory_{name}_bytes", size * GB)
 
 
 def gpu_risk(severity, share):
@@ -58,8 +43,8 @@ def train(cluster, ranks, minutes):
 def test_a_peak_near_the_real_limit_warns(cluster, memory, share):
     ranks = cluster.job()
     for _ in train(cluster, ranks, 2):
-        on_gpu(ranks[0], 91)
-        on_gpu(ranks[1], **memory)
+        ranks[0].on_gpu(91)
+        ranks[1].on_gpu(**memory)
 
     cluster.assert_fires(GPU, MINUTE, gpu_risk("warning", share))
 
@@ -67,7 +52,7 @@ def test_a_peak_near_the_real_limit_warns(cluster, memory, share):
 def test_rising_retries_near_the_limit_are_critical_within_ten_minutes(cluster):
     ranks = cluster.job()
     for minute in train(cluster, ranks, 8):
-        on_gpu(ranks[1], 60, peak=95, retries=int(minute))
+        ranks[1].on_gpu(60, peak=95, retries=int(minute))
 
     warning = gpu_risk("warning", "95%")
     cluster.assert_fires(GPU, 7 * MINUTE, warning, gpu_risk("critical", "95%"), before=[warning])
@@ -76,8 +61,8 @@ def test_rising_retries_near_the_limit_are_critical_within_ten_minutes(cluster):
 def test_a_leak_warns_half_an_hour_ahead_and_is_critical_ten_minutes_ahead(cluster):
     ranks = cluster.job()
     for minute in train(cluster, ranks, 43):
-        on_gpu(ranks[0], 60)
-        on_gpu(ranks[1], 40 + minute, peak=50 + minute)
+        ranks[0].on_gpu(60)
+        ranks[1].on_gpu(40 + minute, peak=50 + minute)
 
     late = gpu_risk("warning", "91%")
     cluster.assert_alerts(
@@ -94,7 +79,7 @@ def test_a_leak_warns_half_an_hour_ahead_and_is_critical_ten_minutes_ahead(clust
 def test_a_leak_below_an_early_spike_warns(cluster):
     rank = cluster.start(1, "b")
     for minute in train(cluster, [rank], 25):
-        on_gpu(rank, 50 + minute, peak=85)
+        rank.on_gpu(50 + minute, peak=85)
 
     cluster.assert_fires(GPU, 1275, gpu_risk("warning", "85%"))
 
@@ -102,7 +87,7 @@ def test_a_leak_below_an_early_spike_warns(cluster):
 def test_a_caught_oom_warns(cluster):
     rank = cluster.start(1, "b")
     for minute in train(cluster, [rank], 3):
-        on_gpu(rank, 50, ooms=minute >= 1)
+        rank.on_gpu(50, ooms=minute >= 1)
 
     cluster.assert_fires(GPU, 2 * MINUTE, gpu_risk("warning", "50%"))
 
@@ -110,7 +95,7 @@ def test_a_caught_oom_warns(cluster):
 def test_an_autotuning_spike_long_ago_is_silent(cluster):
     rank = cluster.start(1, "b")
     for _ in train(cluster, [rank], 40):
-        on_gpu(rank, 40, peak=98, retries=3)
+        rank.on_gpu(40, peak=98, retries=3)
 
     cluster.assert_alerts(GPU, {1795: [gpu_risk("warning", "98%")], 1800: [], 2400: []})
 
@@ -118,10 +103,10 @@ def test_an_autotuning_spike_long_ago_is_silent(cluster):
 def test_a_full_cache_noise_and_one_jump_are_silent(cluster):
     ranks, noise = cluster.job(), random.Random(2)
     for minute in train(cluster, ranks, 40):
-        on_gpu(ranks[0], noise.uniform(20, 50), peak=50, retries=int(minute))
-        on_gpu(ranks[1], 30 if minute < 20 else 80)
-        on_host(ranks[0], noise.uniform(78, 84))
-        on_host(ranks[1], 30 if minute < 20 else 80)
+        ranks[0].on_gpu(noise.uniform(20, 50), peak=50, retries=int(minute))
+        ranks[1].on_gpu(30 if minute < 20 else 80)
+        ranks[0].on_host(noise.uniform(78, 84))
+        ranks[1].on_host(30 if minute < 20 else 80)
 
     cluster.assert_silent()
 
@@ -130,10 +115,10 @@ def test_only_the_job_at_risk_alerts_and_not_its_namesake_or_its_old_node(cluste
     old, moved, other = cluster.start(1, "c"), cluster.start(1, "b"), cluster.start(0, "b", run_id="8")
     old.fail(KeyboardInterrupt())
     for _ in train(cluster, [moved, other], 3):
-        on_gpu(old, 99)
-        on_host(old, 99)
-        on_gpu(moved, 50)
-        on_gpu(other, 95)
+        old.on_gpu(99)
+        old.on_host(99)
+        moved.on_gpu(50)
+        other.on_gpu(95)
 
     cluster.assert_fired(f"{GPU} warning 8 0")
 
@@ -142,7 +127,7 @@ def test_ranks_that_leak_alike_and_take_turns_at_the_top_still_alert(cluster):
     ranks, noise = cluster.job(), random.Random(3)
     for _ in train(cluster, ranks, 3):
         for rank in ranks:
-            on_gpu(rank, 92, limit=noise.uniform(99, 101))
+            rank.on_gpu(92, limit=noise.uniform(99, 101))
 
     cluster.assert_fired(f"{GPU} warning 7 0")
 
@@ -153,7 +138,7 @@ def test_a_host_leak_warns_and_names_the_largest_process(cluster, cache):
     for minute in train(cluster, ranks, 23):
         used = 50 + minute
         for rank, resident in zip(ranks, (20, used - 20), strict=True):
-            on_host(rank, *((99, 99 - used) if cache == "shrinking" else (used, cache)), resident=resident)
+            rank.on_host(*((99, 99 - used) if cache == "shrinking" else (used, cache)), resident=resident)
 
     cluster.assert_fires(HOST, 1275, host_risk("warning", "71.25%"))
 
@@ -161,7 +146,7 @@ def test_a_host_leak_warns_and_names_the_largest_process(cluster, cache):
 def test_the_host_limit_is_critical(cluster):
     rank = cluster.start(1, "b")
     for minute in train(cluster, [rank], 2):
-        on_host(rank, 50 if minute < 1 else 97, resident=None)
+        rank.on_host(50 if minute < 1 else 97, resident=None)
 
     cluster.assert_fires(HOST, 80, host_risk("critical", "97%"))
 
@@ -169,7 +154,7 @@ def test_the_host_limit_is_critical(cluster):
 def test_host_memory_that_has_settled_near_the_limit_stops_warning(cluster):
     rank = cluster.start(1, "b")
     for _ in train(cluster, [rank], 31):
-        on_host(rank, 92)
+        rank.on_host(92)
 
     warning = [host_risk("warning", "92%")]
     cluster.assert_alerts(HOST, {55: [], 60: warning, 1795: warning, 1800: []})
@@ -179,6 +164,6 @@ def test_page_cache_that_fills_the_limit_is_silent(cluster):
     rank = cluster.start()
     for minute in train(cluster, [rank], 30):
         cache = min(3 * minute, 69.5)
-        on_host(rank, 30 + cache, cache)
+        rank.on_host(30 + cache, cache)
 
     cluster.assert_silent()

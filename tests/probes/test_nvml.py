@@ -1,7 +1,5 @@
 """The real pynvml against tests/support/fake_nvml.c, in processes of their own since NVML loads once."""
 
-import subprocess
-
 import pytest
 
 from tests.support.fake_torch import GB, uuid_of
@@ -17,16 +15,8 @@ NVML_METRICS = (
 )
 
 
-@pytest.fixture(scope="module")
-def library_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nvml")
-    source = ROOT / "tests/support/fake_nvml.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    return folder
-
-
 @pytest.fixture
-def train_on(processes, library_folder):
+def train_on(processes, fake_nvml):
     def train_on(*devices, rank=0, **env):
         """Devices are (size in GB, UUID) in CUDA's order. The script's last line sets the faults to come."""
         script = f"""
@@ -43,7 +33,7 @@ def train_on(processes, library_folder):
                 for faults in sys.stdin:
                     os.environ["FAKE_NVML_FAULTS"] = faults
         """
-        return processes.paused(script, {"LD_LIBRARY_PATH": library_folder, "PYTHONPATH": ROOT, **env})
+        return processes.paused(script, {"LD_LIBRARY_PATH": fake_nvml, "PYTHONPATH": ROOT, **env})
 
     return train_on
 
@@ -92,9 +82,9 @@ def test_each_gpu_is_matched_by_uuid(train_on, probed, visible, boards):
     assert_promtool_accepts(metrics.text)
 
 
-def test_a_rank_without_a_gpu_reports_none_and_leaves_nvml_unloaded(processes, library_folder, scrape):
+def test_a_rank_without_a_gpu_reports_none_and_leaves_nvml_unloaded(processes, fake_nvml, scrape):
     script = "import torch; Run().step(1.0); time.sleep(1.5); print('nvidia-ml' in open('/proc/self/maps').read())"
-    job = processes.python(script, {"LD_LIBRARY_PATH": library_folder, "CUDA_VISIBLE_DEVICES": ""})
+    job = processes.python(script, {"LD_LIBRARY_PATH": fake_nvml, "CUDA_VISIBLE_DEVICES": ""})
 
     assert job.finish() == "False\n"
     assert "training_gpu" not in scrape().text

@@ -12,6 +12,7 @@ from otel_train.recording import exits
 from otel_train.store.clock import Clock
 from otel_train.store.directory import StateDirectory
 from otel_train.store.scanner import Scanner
+from tests.support.fake_torch import GB
 from tests.support.system import ROOT
 
 SCRAPE_SECONDS = 15
@@ -31,6 +32,18 @@ class Rank:
     def report(self, metric, value, **labels):
         """What a probe would read, since those see the real machine."""
         self.readings[metric, tuple(labels.items())] = value
+
+    def on_gpu(self, allocated, peak=None, reserved=97, limit=100, retries=0, ooms=0):
+        sizes = {"allocated": allocated, "allocated_peak": peak or allocated, "reserved": reserved, "limit": limit}
+        for name, size in sizes.items():
+            self.report(f"training_gpu_memory_{name}_bytes", size * GB, gpu="3")
+        self.report("training_gpu_allocation_retries_total", retries, gpu="3")
+        self.report("training_gpu_ooms_total", ooms, gpu="3")
+
+    def on_host(self, usage, cache=0, resident=10):
+        for name, size in {"usage": usage, "active_cache": cache, "resident": resident, "limit": 100}.items():
+            if size is not None:
+                self.report(f"training_host_memory_{name}_bytes", size * GB)
 
     def step(self, loss=2.0, **values):
         self.run.step(loss, **{"tokens": 100, **values})
@@ -134,6 +147,17 @@ class Cluster:
 
     def assert_silent(self):
         self.assert_fired()
+
+    def backfill(self, tsdb, start):
+        """Writes the scrapes as Prometheus's storage, with the simulation's beginning at the time `start`."""
+        lines = [
+            f"{_series(metric, labels)} {value + start * metric.endswith('_timestamp_seconds')} {start + time}\n"
+            for (metric, labels), values in sorted(self._series.items())
+            for time, value in ((scrape * SCRAPE_SECONDS, value) for scrape, value in values.items())
+        ]
+        (self._folder / "scrapes.txt").write_text("".join(lines) + "# EOF\n")
+        command = ["promtool", "tsdb", "create-blocks-from", "openmetrics", self._folder / "scrapes.txt", tsdb]
+        subprocess.run(command, check=True, capture_output=True)
 
     def _scrape(self):
         for node in sorted(self._scanners.keys() - self.unreachable):

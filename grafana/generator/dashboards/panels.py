@@ -92,7 +92,6 @@ def timeline(title: str, description: str, series: Series, width: int = 12) -> s
         .with_target(query("A", series.query).legend_format(series.legend).range())
         .color_scheme(FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color("blue"))
         .legend(build_common.VizLegendOptions().show_legend(False))
-        .span_nulls(False)
         .fill_opacity(70)
     )
 

@@ -1,0 +1,47 @@
+"""Grafana's alert queries on a real Prometheus. Its data is backfilled, so as with OTLP no series is marked stale."""
+
+import math
+import time
+
+from tests.support.cluster import MINUTE
+from tests.support.dashboards import GRAFANA_ALERTS
+from tests.support.servers import Prometheus
+
+# Each run is named for the alert that it must raise.
+FAULTS = sorted({rule["title"].split()[0].removeprefix("Training") for rule in GRAFANA_ALERTS})
+
+
+def break_a_run_in_each_way(cluster):
+    ranks = {fault: cluster.start(1, fault, run_id=fault) for fault in FAULTS}
+    peer = cluster.start(0, run_id="RankLost")
+    for second in cluster.seconds(28 * MINUTE, every=5):
+        since_fault = second - 20 * MINUTE
+        steps = {fault: {} for fault in FAULTS}
+        if since_fault >= 0:
+            del steps["Stalled"], steps["RankFailed"]
+            steps.update(LossNotFinite={"loss": math.nan}, LossSpike={"loss": 50.0}, ThroughputDrop={"tokens": 10})
+            ranks["GpuOomRisk"].on_gpu(95, retries=since_fault)
+            ranks["HostOomRisk"].on_host(99)
+            ranks["ExporterDegraded"].report("otel_train_probe_success", 0, probe="nvml_memory")
+            cluster.unreachable.add("RankLost")
+        if since_fault == 0:
+            ranks["RankFailed"].kill()
+        if since_fault in (0, 60, 120):
+            ranks["RestartLoop"].fail(KeyboardInterrupt())
+            ranks["RestartLoop"] = cluster.start(1, "RestartLoop", run_id="RestartLoop")
+        peer.step()
+        for fault, values in steps.items():
+            ranks[fault].step(**values)
+
+
+def test_each_query_returns_finite_numbers_for_the_run_with_its_fault_alone(cluster, processes, tmp_path):
+    break_a_run_in_each_way(cluster)
+    start = int(time.time()) - 3600
+    cluster.backfill(tmp_path / "tsdb", start)
+    prometheus = Prometheus(processes, tmp_path, {})
+
+    for rule in GRAFANA_ALERTS:
+        query = rule["data"][0]["model"]["expr"]
+        (series,) = prometheus.get("query_range", query=query, start=start, end=start + cluster.now, step=10)["result"]
+        assert ("Training" + series["metric"]["run_id"], series["metric"]["rank"]) == (rule["title"].split()[0], "1")
+        assert all(math.isfinite(float(value)) for _, value in series["values"])

@@ -1,0 +1,30 @@
+// Reads a table panel and each query's Prometheus result on stdin, and prints the rows after Grafana's own transformations.
+const fs = require("node:fs");
+const { of } = require("rxjs");
+const grafana = require("./grafana.cjs");
+
+const { transformations, results } = JSON.parse(fs.readFileSync(0, "utf8"));
+const answered = Object.entries(results).filter(([, result]) => result.length);
+
+// As the Prometheus data source lays out the table format.
+const frames = answered.map(([refId, result]) => {
+  const labels = [...new Set(result.flatMap((series) => Object.keys(series.metric)))].sort();
+  const fields = [
+    { name: "Time", type: "time", values: result.map(() => 1) },
+    ...labels.map((name) => ({ name, type: "string", values: result.map((series) => series.metric[name] ?? "") })),
+    {
+      name: Object.keys(results).length > 1 ? `Value #${refId}` : "Value",
+      type: "number",
+      values: result.map((series) => Number(series.value[1])),
+    },
+  ];
+  return grafana.toDataFrame({ refId, fields });
+});
+
+const steps = transformations.map(({ id, options }) =>
+  Object.values(grafana.standardTransformers).find((step) => step.id === id).operator(options, { interpolate: (text) => text }),
+);
+of(frames).pipe(...steps).subscribe(([frame]) => {
+  const row = (i) => Object.fromEntries(frame.fields.map((field) => [grafana.getFieldDisplayName(field, frame), field.values[i]]));
+  console.log(JSON.stringify(Array.from({ length: frame.length }, (_, i) => row(i))));
+});

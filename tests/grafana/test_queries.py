@@ -1,0 +1,121 @@
+"""Every dashboard query, on a real Prometheus that scrapes a real job. Only the GPU is faked."""
+
+import json
+import re
+import string
+import time
+
+import yaml
+
+from tests.support.dashboards import DASHBOARDS, panel, with_grafana_libraries
+from tests.support.servers import RULE_FILE, Prometheus
+from tests.support.system import ROOT, wait_for
+
+VARIABLES = {"run": "gpt", "run_id": "7", "rank": "1", "__rate_interval": "1m"}
+
+# Its first attempt runs out of memory, and its second has a NaN now and then on rank 1.
+JOB = """
+    import itertools, torch
+    from otel_train.demo.model import TinyTransformer, load_text, random_batches
+    from tests.support.fake_torch import GB, Cuda, Device, uuid_of
+
+    rank, model, (text, _) = int(os.environ["RANK"]), TinyTransformer(), load_text()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    cuda = Cuda([Device(80 * GB, uuid_of(board)) for board in range(2)])
+    cuda.set_device(rank).use((rank + 1) * GB, 4 * GB)
+    for name in vars(Cuda):
+        if not name.startswith("_"):
+            setattr(torch.cuda, name, getattr(cuda, name))
+
+    try:
+        with Run("gpt", run_id="7"):
+            raise RuntimeError("CUDA out of memory")
+    except RuntimeError:
+        pass
+    with Run("gpt", run_id="7", total_steps=100_000) as run:
+        for step, (inputs, targets) in enumerate(run.batches(random_batches(text, 100_000, rank, "cpu")), 1):
+            loss = torch.nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+            optimizer.zero_grad()
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scale = math.nan if rank == 1 and step % 30 == 0 else 1.0
+            run.step(loss * scale, lr=0.01, grad_norm=norm * scale, tokens=inputs.numel(), samples=len(inputs))
+            if step % 10 == 0:
+                with run.stage("evaluating"):
+                    run.step(loss, values={"F1": 0.5})
+                run.step(loss, phase="test", values={"broken": "not a number"})
+            time.sleep(0.1)
+"""
+
+
+def filled(query):
+    return string.Template(query).substitute(VARIABLES)
+
+
+def start_prometheus(processes, tmp_path, exporter):
+    """With the shipped rules, evaluated each second."""
+    groups = [{**group, "interval": "1s"} for group in yaml.safe_load(RULE_FILE.read_text())["groups"]]
+    (tmp_path / "rules.yml").write_text(json.dumps({"groups": groups}))
+    return Prometheus.scraping(processes, tmp_path, exporter.url.rpartition(":")[2], rule_files=["rules.yml"])
+
+
+def queries_without_data(prometheus):
+    def has_data(target):
+        if target.get("instant"):
+            return prometheus.query(filled(target["expr"]))
+        now = time.time()
+        return prometheus.get("query_range", query=filled(target["expr"]), start=now - 120, end=now, step=1)["result"]
+
+    def has_choice(variable):
+        series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", filled(variable["query"])).groups()
+        return VARIABLES[label] in prometheus.get(f"label/{label}/values", **{"match[]": series})
+
+    empty = []
+    for board in DASHBOARDS.values():
+        targets = [target for one in board["panels"] for target in one["targets"]]
+        empty += [one["expr"] for one in targets + board["annotations"].get("list", []) if not has_data(one)]
+        empty += [one["query"] for one in board["templating"]["list"][1:] if not has_choice(one)]
+    return empty
+
+
+def rows(prometheus, dashboard, title):
+    table = panel(DASHBOARDS[dashboard], title, "table")
+    results = {target["refId"]: prometheus.query(filled(target["expr"])) for target in table["targets"]}
+    return with_grafana_libraries("table.cjs", {"transformations": table["transformations"], "results": results})
+
+
+def columns(table, *names):
+    return [tuple(row.get(name) for name in names) for row in table]
+
+
+def test_every_query_has_data_and_the_tables_put_the_worst_first(processes, tmp_path, fake_nvml):
+    exporter = processes.serve()
+    prometheus = start_prometheus(processes, tmp_path, exporter)
+    processes.python("Run('a-finished', run_id='1').step(1.0)").finish()
+    processes.paused("run = Run('a-healthy', run_id='2'); run.step(1.0); pause()")
+    for rank in range(2):
+        processes.python(JOB, {"RANK": rank, "WORLD_SIZE": 2, "PYTHONPATH": ROOT, "LD_LIBRARY_PATH": fake_nvml})
+
+    deadline = time.monotonic() + 90
+    while (empty := queries_without_data(prometheus)) and time.monotonic() < deadline:
+        time.sleep(2)
+    assert empty == []
+    assert prometheus.rule_errors() == {}
+
+    wait_for(lambda: prometheus.query('ALERTS{alertname="TrainingLossNotFinite", alertstate="firing"}'))
+    fleet = rows(prometheus, "fleet", "Runs")
+    assert columns(fleet, "Run", "Id", "Ranks running", "Alerts", "GPU headroom") == [
+        ("gpt", "7", 2, 2, fleet[0]["GPU headroom"]),
+        ("a-healthy", "2", 1, None, None),
+        ("a-finished", "1", 0, None, None),
+    ]
+    assert 0.9 < fleet[0]["GPU headroom"] < 1
+    assert fleet[1]["Stage"] == "training"
+    alerts = rows(prometheus, "run", "Firing alerts")
+    assert columns(alerts, "Alert") == [("TrainingRankFailed",), ("TrainingLossNotFinite",)]
+    assert alerts[1]["Rank"] == "1"
+    assert ("first NaN or Inf", "1") in columns(rows(prometheus, "run", "Ranks to look at"), "Why", "Rank")
+    assert columns(rows(prometheus, "rank", "Rank"), "State", "Restarts", "GPU", "Message") == [
+        ("running", 1, "Fake GPU", "CUDA out of memory")
+    ]
