@@ -73,7 +73,8 @@ def test_half_the_throughput_warns_also_between_evaluations(cluster, tokens):
         if second <= 20 * MINUTE or second % 2 == 0:
             rank.step(tokens=tokens)
 
-    cluster.assert_alerts(DROP, {1510: [], 1515: [drop("68%")], 1650: [drop("50%")]})
+    # The last rate above 70% is scraped at 1230 s. It leaves the window after 4 minutes, and the hold takes one more.
+    cluster.assert_fires(DROP, 1535, drop("50%"))
 
 
 def test_larger_batches_at_the_same_token_rate_are_silent(cluster):

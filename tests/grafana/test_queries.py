@@ -1,4 +1,4 @@
-"""Every dashboard query, on a real Prometheus that scrapes a real job. Only the GPU is faked."""
+"""Every dashboard query, on a real Prometheus that scrapes a real job. The GPU and the cgroup are fakes."""
 
 import json
 import re
@@ -17,8 +17,10 @@ VARIABLES = {"run": "gpt", "run_id": "7", "rank": "1", "__rate_interval": "1m"}
 JOB = """
     import itertools, torch
     from otel_train.demo.model import TinyTransformer, load_text, random_batches
+    from otel_train.probes.host_memory import HostMemory
     from tests.support.fake_torch import GB, Cuda, Device, uuid_of
 
+    HostMemory.__init__.__defaults__ = ("cgroup", "proc")
     rank, model, (text, _) = int(os.environ["RANK"]), TinyTransformer(), load_text()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     cuda = Cuda([Device(80 * GB, uuid_of(board)) for board in range(2)])
@@ -51,6 +53,20 @@ JOB = """
 
 def filled(query):
     return string.Template(query).substitute(VARIABLES)
+
+
+def write_limited_cgroup(folder):
+    files = {
+        "cgroup/memory.max": "4000",
+        "cgroup/memory.current": "1000",
+        "cgroup/memory.stat": "active_file 200",
+        "proc/self/cgroup": "0::/",
+        "proc/self/statm": "1 1",
+        "proc/meminfo": "MemTotal: 1000 kB\nMemAvailable: 600 kB",
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
 
 
 def start_prometheus(processes, tmp_path, exporter):
@@ -90,6 +106,7 @@ def columns(table, *names):
 
 
 def test_every_query_has_data_and_the_tables_put_the_worst_first(processes, tmp_path, fake_nvml):
+    write_limited_cgroup(tmp_path)
     exporter = processes.serve()
     prometheus = start_prometheus(processes, tmp_path, exporter)
     processes.python("Run('a-finished', run_id='1').step(1.0)").finish()
@@ -105,11 +122,12 @@ def test_every_query_has_data_and_the_tables_put_the_worst_first(processes, tmp_
 
     wait_for(lambda: prometheus.query('ALERTS{alertname="TrainingLossNotFinite", alertstate="firing"}'))
     fleet = rows(prometheus, "fleet", "Runs")
-    assert columns(fleet, "Run", "Id", "Ranks running", "Alerts", "GPU headroom") == [
-        ("gpt", "7", 2, 2, fleet[0]["GPU headroom"]),
-        ("a-healthy", "2", 1, None, None),
-        ("a-finished", "1", 0, None, None),
+    assert columns(fleet, "Run", "Id", "Ranks running", "Alerts") == [
+        ("gpt", "7", 2, 2),
+        ("a-healthy", "2", 1, None),
+        ("a-finished", "1", 0, None),
     ]
+    assert fleet[0]["Host headroom"] == 0.8
     assert 0.9 < fleet[0]["GPU headroom"] < 1
     assert fleet[1]["Stage"] == "training"
     alerts = rows(prometheus, "run", "Firing alerts")

@@ -1,0 +1,74 @@
+import json
+import math
+import signal
+
+import pytest
+
+from otel_train.export.status import node_status
+from tests.support.system import wait_for
+
+
+def reject(constant):
+    raise AssertionError(f"{constant} is not JSON")
+
+
+@pytest.fixture
+def status(processes):
+    return lambda *options: processes.otel_train("status", *options).finish()
+
+
+def test_the_table_has_a_row_for_each_rank_with_problems_first(status, start_run):
+    start_run("gpt", run_id="7", rank=0, total_steps=4).step(2.5)
+    start_run("gpt", run_id="7", rank=1, total_steps=4).step(math.inf)
+
+    title, header, *lines = status().strip().splitlines()
+    assert (title.strip(), header.split()[:3]) == ("gpt (7)", ["Rank", "State", "Stage"])
+    assert [line.split()[:6] for line in lines[:2]] == [
+        ["1", "running", "training", "1", "25%", "Infinity"],
+        ["0", "running", "training", "1", "25%", "2.5"],
+    ]
+    assert lines[2:] == ["rank 1: loss not finite at step 1"]
+
+
+def test_json_is_strict_and_has_null_for_what_is_unknown(status, start_run):
+    start_run("gpt", run_id="7").step(math.nan, step=12)
+
+    (rank,) = json.loads(status("--json"), parse_constant=reject)["ranks"]
+    assert [rank[name] for name in ("run", "rank", "step", "loss")] == ["gpt", 0, 12, "NaN"]
+    assert [rank[name] for name in ("progress", "tokens_per_second", "gpu_peak_bytes")] == [None] * 3
+
+
+def test_markup_and_terminal_codes_in_names_stay_text(status, start_run):
+    run = start_run("[red]a[/] :smile: \x1b[2J")
+    run.__exit__(ValueError, ValueError("[/bold] \x9b2J"), None)
+
+    output = status()
+    assert r"[red]a[/] :smile: \x1b[2J" in output
+    assert r"rank 0: exception: ValueError: [/bold] \x9b2J" in output
+
+
+def test_watch_waits_for_the_directory_follows_a_run_and_ends_quietly(processes, start_run):
+    watch = processes.otel_train("status", "--watch", "--json")
+    assert json.loads(watch.line())["ranks"] == []
+    start_run().step(1.0, step=5)
+    wait_for(lambda: [rank["step"] for rank in json.loads(watch.line())["ranks"]] == [5])
+
+    assert (watch.stop(signal.SIGINT), watch.log) == (0, "")
+
+
+def test_a_missing_directory_is_named(processes, state):
+    command = processes.otel_train("status")
+    command.finish(1)
+    assert str(state) in command.log
+
+
+def test_a_rank_past_its_stall_limit_has_a_problem(run, clock, scanner):
+    for _ in range(30):
+        clock.advance(1)
+        run.step(1.0)
+
+    def problem_after(seconds):
+        clock.advance(seconds)
+        return node_status(scanner.scan())["ranks"][0]["problem"]
+
+    assert (problem_after(59), problem_after(2)) == (None, "no progress for 61 s")
