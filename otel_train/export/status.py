@@ -18,8 +18,13 @@ _STATE_ORDER = (catalog.KILLED, catalog.FAILED, catalog.RUNNING, catalog.TERMINA
 def node_status(scan: Scan) -> dict[str, Any]:
     """Strict JSON: an unknown value is None, and a loss that is not finite is "NaN", "Infinity" or "-Infinity"."""
     ranks = [rank_status(rank, scan.time) for rank in scan.ranks]
-    ranks.sort(key=lambda rank: (not rank["problem"], _STATE_ORDER.index(rank["state"])))
+    ranks.sort(key=_worst_first)
     return {"time": scan.time, "ranks": ranks, "files_skipped": sum(scan.skipped.values())}
+
+
+def _worst_first(rank: dict[str, Any]) -> tuple[bool, int, float]:
+    onset = rank["nonfinite_onset_step"] if rank["problem"] else None
+    return not rank["problem"], _STATE_ORDER.index(rank["state"]), math.inf if onset is None else onset
 
 
 def rank_status(rank: Snapshot, now: float) -> dict[str, Any]:
@@ -35,6 +40,7 @@ def rank_status(rank: Snapshot, now: float) -> dict[str, Any]:
         "loss": values.total(catalog.LOSS, catalog.TRAIN),
         "eval_loss": values.total(catalog.LOSS, catalog.EVAL),
         "nonfinite_losses": values.total(catalog.NONFINITE_LOSSES),
+        "nonfinite_onset_step": values.total(catalog.NONFINITE_ONSET_STEP),
         "tokens_per_second": values.total(catalog.TOKEN_RATE, catalog.TRAIN),
         "steps_per_second": values.total(catalog.STEP_RATE, catalog.TRAIN),
         "gpu_allocated_bytes": values.total(catalog.GPU_ALLOCATED),
@@ -77,7 +83,8 @@ def _problems(rank: Snapshot, values: _Values, now: float) -> list[str]:
 
     nonfinite_at = values.total(catalog.LAST_NONFINITE_TIME)
     if nonfinite_at and rank.heartbeat - nonfinite_at < _NONFINITE_IS_NEWS_SECONDS:
-        problems.append(f"loss not finite at step {values.total(catalog.NONFINITE_ONSET_STEP) or 0:.0f}")
+        step, after = divmod(values.total(catalog.NONFINITE_ONSET_STEP) or 0, 1)
+        problems.append(f"loss not finite {'after' if after else 'at'} step {step:.0f}")
 
     silence = now - (values.total(catalog.LAST_PROGRESS_TIME) or now)
     if rank.state == catalog.RUNNING and silence > (values.total(catalog.STALL_LIMIT) or math.inf):

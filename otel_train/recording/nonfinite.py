@@ -27,7 +27,8 @@ class NonFiniteLosses:
         if slots[self._first_step] == UNSET:
             slots[self._first_step] = step
         if finite_losses - self._finite_losses_at_last >= FINITE_LOSSES_THAT_END_A_BOUT:
-            slots[self._onset_step] = step
+            # An evaluation follows its training step, so a rank whose NaN came in that step was first.
+            slots[self._onset_step] = step if phase == catalog.TRAIN else step + 0.5
         self._finite_losses_at_last = finite_losses
         slots[self._last_step] = step
         slots[self._last_time] = now + slots[CLOCK_OFFSET]

@@ -6,7 +6,7 @@ from tests.support.drill import CAN_LEAK, HEALTHY, Drill
 from tests.support.system import require
 
 EXPECTED = {
-    "nan": ("TrainingLossNotFinite", "Rank 1 of demo (nan) had a NaN or infinite loss at step 120"),
+    "nan": ("TrainingLossNotFinite", "Rank 1 of demo (nan) had a NaN or infinite loss at step 100"),
     "kill": ("TrainingRankFailed", "Rank 1 of demo (kill) was killed"),
     "hang": ("TrainingStalled", "demo (hang) has stalled, and rank 1 has not joined a collective"),
     "leak": ("TrainingHostOomRisk", "Rank 1 of demo (leak) is at its host memory limit"),

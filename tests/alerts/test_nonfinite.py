@@ -31,6 +31,16 @@ def test_one_between_scrapes_warns_for_ten_minutes(cluster, loss):
     cluster.assert_alerts(NAME, {25: [], 30: [warning(1, 21)], 615: [warning(1, 21)], 620: []})
 
 
+def test_a_nan_that_reaches_the_others_in_the_evaluation_after_its_step_names_its_own_rank(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 20)
+    ranks[0].step()
+    ranks[1].step(math.nan)
+    cluster.train(ranks, 15, loss=math.nan, phase="eval")
+
+    cluster.assert_fires(NAME, 30, warning(1, 21))
+
+
 def test_one_at_step_0_before_the_first_scrape_warns(cluster):
     ranks = cluster.job()
     ranks[1].step(math.nan, step=0)

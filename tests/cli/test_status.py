@@ -30,6 +30,19 @@ def test_the_table_has_a_row_for_each_rank_with_problems_first(status, start_run
     assert lines[2:] == ["rank 1: loss not finite at step 1"]
 
 
+def test_the_rank_that_had_a_nan_first_comes_first(start_run, scanner):
+    for rank, losses in enumerate([(1.0, 1.0), (1.0, math.nan), (math.nan, math.nan)]):
+        run = start_run(run_id="7", rank=rank)
+        run.step(losses[0], step=7)
+        run.step(losses[1], phase="eval")
+        run.step(math.nan)
+
+    problems = [
+        (rank["rank"], rank["problem"].partition("finite ")[2]) for rank in node_status(scanner.scan())["ranks"]
+    ]
+    assert problems == [(2, "at step 7"), (1, "after step 7"), (0, "at step 8")]
+
+
 def test_json_is_strict_and_has_null_for_what_is_unknown(status, start_run):
     start_run("gpt", run_id="7").step(math.nan, step=12)
 

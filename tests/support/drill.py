@@ -42,7 +42,7 @@ class Drill:
         return self.notifications(kind)[0]["time"] - struck
 
     def _start(self, processes, kind, port):
-        options = ["--steps=400"] if kind == HEALTHY else [f"--fault={kind}", "--fault-step=120"]
+        options = ["--steps=400"] if kind == HEALTHY else [f"--fault={kind}", "--fault-step=100"]
         places = f"--port={port}", f"--dir={kind}/state", f"--results={kind}"
         return processes.otel_train("demo", *options, *places, env={"OTEL_TRAIN_RUN_ID": kind})
 

@@ -24,7 +24,7 @@ def _incident(timestamp: str, counter: str) -> str:
 def _first_nonfinite_step() -> str:
     step = join("or", _last("training_nonfinite_onset_step"), _last("training_first_nonfinite_step"))
     incident = _incident("training_last_nonfinite_timestamp_seconds", "training_nonfinite_losses_total")
-    return lowest(join(f"and on ({RANK})", step, incident))
+    return call("floor", lowest(join(f"and on ({RANK})", step, incident)))
 
 
 def _persists(span: int) -> str:

@@ -18,25 +18,27 @@ groups:
       model:
         refId: A
         expr: |-
-          bottomk by (run, run_id) (
-            1,
-            (
-              last_over_time(training_nonfinite_onset_step[10m])
-              or last_over_time(training_first_nonfinite_step[10m])
-            )
-            and on (instance, run, run_id, rank) (
-              last_over_time(training_last_nonfinite_timestamp_seconds[10m])
-              >= on (run, run_id) group_left () (
-                (
+          floor(
+            bottomk by (run, run_id) (
+              1,
+              (
+                last_over_time(training_nonfinite_onset_step[10m])
+                or last_over_time(training_first_nonfinite_step[10m])
+              )
+              and on (instance, run, run_id, rank) (
+                last_over_time(training_last_nonfinite_timestamp_seconds[10m])
+                >= on (run, run_id) group_left () (
                   (
-                    max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m])) > time() - 600
+                    (
+                      max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m])) > time() - 600
+                    )
+                    or (
+                      max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))
+                      and on (run, run_id) (increase(training_nonfinite_losses_total[10m]) > 0)
+                    )
                   )
-                  or (
-                    max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))
-                    and on (run, run_id) (increase(training_nonfinite_losses_total[10m]) > 0)
-                  )
+                  - 300
                 )
-                - 300
               )
             )
           )
@@ -72,25 +74,27 @@ groups:
       model:
         refId: A
         expr: |-
-          bottomk by (run, run_id) (
-            1,
-            (
-              last_over_time(training_nonfinite_onset_step[10m])
-              or last_over_time(training_first_nonfinite_step[10m])
-            )
-            and on (instance, run, run_id, rank) (
-              last_over_time(training_last_nonfinite_timestamp_seconds[10m])
-              >= on (run, run_id) group_left () (
-                (
+          floor(
+            bottomk by (run, run_id) (
+              1,
+              (
+                last_over_time(training_nonfinite_onset_step[10m])
+                or last_over_time(training_first_nonfinite_step[10m])
+              )
+              and on (instance, run, run_id, rank) (
+                last_over_time(training_last_nonfinite_timestamp_seconds[10m])
+                >= on (run, run_id) group_left () (
                   (
-                    max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m])) > time() - 600
+                    (
+                      max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m])) > time() - 600
+                    )
+                    or (
+                      max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))
+                      and on (run, run_id) (increase(training_nonfinite_losses_total[10m]) > 0)
+                    )
                   )
-                  or (
-                    max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))
-                    and on (run, run_id) (increase(training_nonfinite_losses_total[10m]) > 0)
-                  )
+                  - 300
                 )
-                - 300
               )
             )
           )
