@@ -1,0 +1,18 @@
+# The exporter alone: no torch and no GPU libraries. Build it in the repository's root:
+#   docker build -f deploy/Dockerfile -t REPOSITORY:TAG .
+ARG BASE=python:3.11-slim
+
+FROM $BASE AS build
+COPY LICENSE README.md pyproject.toml requirements/dev.txt /tmp/source/
+COPY otel_train /tmp/source/otel_train
+RUN python -m venv /opt/otel-train \
+ && /opt/otel-train/bin/pip install --no-cache-dir --constraint /tmp/source/dev.txt "/tmp/source[otlp]" \
+ && /opt/otel-train/bin/pip uninstall --yes pip setuptools
+
+FROM $BASE
+COPY --from=build /opt/otel-train /opt/otel-train
+# A number, so that Kubernetes can tell that it is not root.
+USER 65532:65532
+EXPOSE 9464
+ENTRYPOINT ["/opt/otel-train/bin/otel-train"]
+CMD ["serve", "--dir=/run/otel-train", "--host=::"]

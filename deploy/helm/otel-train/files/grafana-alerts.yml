@@ -1,0 +1,1 @@
+../../../../grafana/provisioning/alerting/otel-train.yml

@@ -1,0 +1,30 @@
+{{- define "otel-train.labels" -}}
+app.kubernetes.io/name: otel-train
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Takes the root context and further labels. */}}
+{{- define "otel-train.labelsWith" -}}
+{{ merge (dict) (index . 1) (include "otel-train.labels" (first .) | fromYaml) | toYaml }}
+{{- end }}
+
+{{/* Takes the root context and a file's path. */}}
+{{- define "otel-train.withRunbookUrl" -}}
+{{- $root := first . -}}
+{{- $text := $root.Files.Get (index . 1) | required "The chart's files are symbolic links: install it from a whole clone." -}}
+{{ $text | replace "docs/runbook.md" (default "docs/runbook.md" $root.Values.alerts.runbookUrl) }}
+{{- end }}
+
+{{/* The newest API that has MutatingAdmissionPolicy. Empty if there is none, or injection is off. */}}
+{{- define "otel-train.injectionApi" -}}
+{{- $found := "" -}}
+{{- range list "v1alpha1" "v1beta1" "v1" -}}
+  {{- $api := printf "admissionregistration.k8s.io/%s" . -}}
+  {{- if and $.Values.injection.enabled ($.Capabilities.APIVersions.Has (printf "%s/MutatingAdmissionPolicy" $api)) -}}
+    {{- $found = $api -}}
+  {{- end -}}
+{{- end -}}
+{{ $found }}
+{{- end }}

@@ -1,0 +1,29 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- range .Values.networkPolicy.namespaces }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $.Release.Name | quote }}
+  namespace: {{ quote . }}
+  labels: {{- include "otel-train.labels" $ | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels:
+      otel-train: enabled
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - namespaceSelector:
+            matchLabels:
+              kubernetes.io/metadata.name: {{ default $.Release.Namespace $.Values.networkPolicy.prometheusNamespace | quote }}
+      ports:
+        - port: 9464
+    {{- if $.Values.networkPolicy.allowSameNamespace }}
+    - from:
+        - podSelector: {}
+    {{- end }}
+{{- else }}
+{{- fail "Set networkPolicy.namespaces to the namespaces in which training jobs run." }}
+{{- end }}
+{{- end }}

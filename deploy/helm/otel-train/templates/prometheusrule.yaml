@@ -1,0 +1,16 @@
+{{- if .Values.prometheusRule.enabled }}
+{{- $groups := list }}
+{{- range (include "otel-train.withRunbookUrl" (list . "files/rules.yml") | fromYaml).groups }}
+  {{- if or (eq $.Values.alerts.engine "prometheus") (hasKey (first .rules) "record") }}
+    {{- $groups = append $groups . }}
+  {{- end }}
+{{- end }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ .Release.Name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "otel-train.labelsWith" (list . .Values.operatorLabels) | nindent 4 }}
+spec:
+  groups: {{- toYaml $groups | nindent 4 }}
+{{- end }}

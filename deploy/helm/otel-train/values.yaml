@@ -1,0 +1,54 @@
+# The sidecar's image, built from deploy/Dockerfile. Every node must be able to pull it, or labelled pods cannot start.
+image:
+  repository: ""
+  tag: "" # the chart's appVersion if empty
+  pullPolicy: IfNotPresent
+
+# Adds the sidecar to pods with the label `otel-train: enabled`, if the cluster has MutatingAdmissionPolicy.
+injection:
+  enabled: true
+
+sidecar:
+  # Seconds to wait for the last scrape. With 4 s for OTLP's flush, it must fit the pod's grace period (30 by default).
+  linger: 25
+  # Such as OTEL_EXPORTER_OTLP_ENDPOINT. Anyone who can read a labelled pod can read these.
+  env: {}
+  # null lets the cluster choose, as OpenShift requires.
+  runAsUser: 65532
+  # Each is the request and the limit, or a Guaranteed pod would lose that class and its pinned CPUs.
+  cpu: 100m
+  memory: 128Mi
+  stateSize: 16Mi
+
+# kube-prometheus-stack reads only the PodMonitors and PrometheusRules that are labelled with its release's name.
+operatorLabels:
+  release: kube-prometheus-stack
+
+podMonitor:
+  enabled: true
+  interval: 15s # the rules need this or less
+  namespaces: [] # all if empty
+
+# The recording rules for the dashboards, and the alerts if Prometheus is their engine.
+prometheusRule:
+  enabled: true
+
+alerts:
+  engine: prometheus # or grafana, or none
+  runbookUrl: "" # where your people can read docs/runbook.md
+
+grafana:
+  dashboards: true
+  dashboardLabels:
+    grafana_dashboard: "1"
+  alertLabels:
+    grafana_alert: "1"
+  dataSourceUid: prometheus
+
+# Lets Prometheus reach the sidecars. It also closes labelled pods to all traffic that no policy allows.
+networkPolicy:
+  enabled: false
+  namespaces: [] # those of the training jobs
+  prometheusNamespace: "" # the release's if empty
+  # Ranks must reach one another. Turn this off only if another policy lets them.
+  allowSameNamespace: true

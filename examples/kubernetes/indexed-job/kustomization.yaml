@@ -1,0 +1,7 @@
+# kubectl apply -k examples/kubernetes/indexed-job
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [job.yaml]
+components: [../../../deploy/kustomize]
+images:
+  - {name: otel-train.invalid/otel-train, newName: registry.example.com/otel-train, newTag: 0.1.0}
