@@ -124,7 +124,7 @@ NONFINITE_ONSET_STEP = Metric(
     "training.nonfinite_onset.step",
     GAUGE,
     "Training step at which the latest bout of NaN or infinite losses began, plus 0.5 if in an evaluation after it. "
-    "100 finite losses end a bout.",
+    "10 finite losses end a bout.",
     event=True,
 )
 LAST_NONFINITE_STEP = Metric(

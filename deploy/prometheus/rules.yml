@@ -78,7 +78,13 @@ groups:
           (last_over_time(training_last_failure_timestamp_seconds{reason="nonfinite"}[10m]) > time() - 600)
           or (
             (last_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
-            and on (instance, run, run_id, rank) (last_over_time(training_rank_state{state=~"failed|killed"}[10m]) == 1)
+            and on (instance, run, run_id, rank) (
+              (last_over_time(training_rank_state{state=~"failed|killed"}[10m]) == 1)
+              or (
+                (last_over_time(training_rank_state{state="complete"}[10m]) == 1)
+                unless on (instance, run, run_id, rank) (last_over_time(training_progress_ratio[10m]) >= 1)
+              )
+            )
           )
         )
       )
@@ -94,6 +100,86 @@ groups:
         1,
         (
           (
+            (
+              (
+                last_over_time(training_last_failure_timestamp_seconds[10m])
+                >= on (run, run_id) group_left () (
+                  (
+                    (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
+                    or (
+                      max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
+                      and on (run, run_id) (increase(training_failures_total[10m]) > 0)
+                    )
+                  )
+                  - 300
+                )
+              )
+              unless (
+                last_over_time(training_last_failure_timestamp_seconds[10m])
+                < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
+                < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+              )
+            )
+            * on (instance, run, run_id, rank, reason) group_left (type, message) topk by (instance, run, run_id, rank, reason) (
+              1,
+              training_last_failure_info
+              or on (instance, run, run_id, rank) last_over_time(training_last_failure_info[10m])
+            )
+          )
+          or on (instance, run, run_id, rank, reason) (
+            (
+              last_over_time(training_last_failure_timestamp_seconds[10m])
+              >= on (run, run_id) group_left () (
+                (
+                  (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
+                  or (
+                    max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
+                    and on (run, run_id) (increase(training_failures_total[10m]) > 0)
+                  )
+                )
+                - 300
+              )
+            )
+            unless (
+              last_over_time(training_last_failure_timestamp_seconds[10m])
+              < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
+              < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+            )
+          )
+        )
+        and on (instance, run, run_id, rank, reason) last_over_time(training_last_failure_timestamp_seconds{reason=~"oom|nonfinite"}[10m])
+      )
+      or on (run, run_id) bottomk by (run, run_id) (
+        1,
+        (
+          (
+            (
+              last_over_time(training_last_failure_timestamp_seconds[10m])
+              >= on (run, run_id) group_left () (
+                (
+                  (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
+                  or (
+                    max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
+                    and on (run, run_id) (increase(training_failures_total[10m]) > 0)
+                  )
+                )
+                - 300
+              )
+            )
+            unless (
+              last_over_time(training_last_failure_timestamp_seconds[10m])
+              < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
+              < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+            )
+          )
+          * on (instance, run, run_id, rank, reason) group_left (type, message) topk by (instance, run, run_id, rank, reason) (
+            1,
+            training_last_failure_info
+            or on (instance, run, run_id, rank) last_over_time(training_last_failure_info[10m])
+          )
+        )
+        or on (instance, run, run_id, rank, reason) (
+          (
             last_over_time(training_last_failure_timestamp_seconds[10m])
             >= on (run, run_id) group_left () (
               (
@@ -106,23 +192,10 @@ groups:
               - 300
             )
           )
-          * on (instance, run, run_id, rank, reason) group_left (type, message) topk by (instance, run, run_id, rank, reason) (
-            1,
-            training_last_failure_info
-            or on (instance, run, run_id, rank) last_over_time(training_last_failure_info[10m])
-          )
-        )
-        or on (instance, run, run_id, rank, reason) (
-          last_over_time(training_last_failure_timestamp_seconds[10m])
-          >= on (run, run_id) group_left () (
-            (
-              (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
-              or (
-                max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
-                and on (run, run_id) (increase(training_failures_total[10m]) > 0)
-              )
-            )
-            - 300
+          unless (
+            last_over_time(training_last_failure_timestamp_seconds[10m])
+            < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
+            < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
           )
         )
       )
@@ -225,6 +298,29 @@ groups:
           or on (run, run_id) label_replace(
             bottomk by (run, run_id) (
               1,
+              (
+                (
+                  training_heartbeat_timestamp_seconds
+                  and on (instance, run, run_id, rank) (training_rank_state{state=~"complete|terminated"} == 1)
+                )
+                > on (run, run_id) group_left () (
+                  min by (run, run_id) (
+                    training_last_progress_timestamp_seconds
+                    and on (instance, run, run_id, rank) (
+                      (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    )
+                  )
+                  - 60
+                )
+              )
+              unless on (run, run_id, rank) (training_rank_state{state="running"} == 1)
+            ),
+            "evidence", "exit", "", ""
+          )
+          or on (run, run_id) label_replace(
+            bottomk by (run, run_id) (
+              1,
               training_last_progress_timestamp_seconds
               and on (instance, run, run_id, rank) (
                 (changes(training_last_progress_timestamp_seconds[1m]) == 0)
@@ -235,29 +331,70 @@ groups:
           )
         )
       )
-      + on (run, run_id) group_left () (
-        max by (run, run_id) (
+      + on (run, run_id) group_left () max by (run, run_id) (
+        (
           (
-            timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+            (
+              (
+                timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+              )
+              and on (instance, run, run_id, rank) (
+                (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            )
+            unless on (instance, run, run_id, rank) (
+              (training_stage{stage="starting"} == 1)
+              and on (run, run_id) (
+                (training_steps_total{phase="train"} > 0)
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            )
           )
-          and on (instance, run, run_id, rank) (
-            (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-            and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+          unless on (run, run_id) (
+            (
+              (
+                (
+                  (max_over_time(training_stage{stage!="training"}[30s]) == 1)
+                  or (changes(training_steps_total{phase!="train"}[30s]) > 0)
+                )
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+              and on (instance, run, run_id, rank) ((training_steps_total{phase="train"} > 0) or (training_stage{stage="starting"} == 1))
+            )
+            unless on (instance, run, run_id, rank) (
+              (
+                timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+              )
+              and on (instance, run, run_id, rank) (
+                (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            )
           )
         )
-        unless on (run, run_id) (
+        or (
           (
-            (max_over_time(training_stage{stage!="training"}[30s]) == 1)
-            and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-          )
-          unless on (instance, run, run_id, rank) (
             (
-              timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+              (
+                timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+              )
+              and on (instance, run, run_id, rank) (
+                (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
             )
-            and on (instance, run, run_id, rank) (
-              (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            unless on (instance, run, run_id, rank) (
+              (training_stage{stage="starting"} == 1)
+              and on (run, run_id) (
+                (training_steps_total{phase="train"} > 0)
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
             )
+          )
+          and on (instance, run, run_id, rank) (
+            training_heartbeat_timestamp_seconds
+            and (timestamp(training_heartbeat_timestamp_seconds) - training_heartbeat_timestamp_seconds > 30)
           )
         )
       )
@@ -265,7 +402,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: '{{ $labels.run }} ({{ $labels.run_id }}) has stalled, and rank {{ $labels.rank }} {{ if eq $labels.evidence "heartbeat" }}is frozen{{ else if eq $labels.evidence "collectives" }}has not joined a collective{{ else }}has been silent longest{{ end }}'
+      summary: '{{ $labels.run }} ({{ $labels.run_id }}) has stalled, and rank {{ $labels.rank }} {{ if eq $labels.evidence "heartbeat" }}is frozen{{ else if eq $labels.evidence "collectives" }}has not joined a collective{{ else if eq $labels.evidence "exit" }}has ended before the others{{ else }}has been silent longest{{ end }}'
       description: No progress for {{ $value | humanizeDuration }}. That rank is on {{ $labels.instance }}.
       runbook_url: docs/runbook.md#trainingstalled
   - alert: TrainingStalled
@@ -307,6 +444,29 @@ groups:
           or on (run, run_id) label_replace(
             bottomk by (run, run_id) (
               1,
+              (
+                (
+                  training_heartbeat_timestamp_seconds
+                  and on (instance, run, run_id, rank) (training_rank_state{state=~"complete|terminated"} == 1)
+                )
+                > on (run, run_id) group_left () (
+                  min by (run, run_id) (
+                    training_last_progress_timestamp_seconds
+                    and on (instance, run, run_id, rank) (
+                      (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    )
+                  )
+                  - 60
+                )
+              )
+              unless on (run, run_id, rank) (training_rank_state{state="running"} == 1)
+            ),
+            "evidence", "exit", "", ""
+          )
+          or on (run, run_id) label_replace(
+            bottomk by (run, run_id) (
+              1,
               training_last_progress_timestamp_seconds
               and on (instance, run, run_id, rank) (
                 (changes(training_last_progress_timestamp_seconds[1m]) == 0)
@@ -317,37 +477,78 @@ groups:
           )
         )
       )
-      + on (run, run_id) group_left () (
-        max by (run, run_id) (
+      + on (run, run_id) group_left () max by (run, run_id) (
+        (
           (
-            timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+            (
+              (
+                timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds + 600
+              )
+              and on (instance, run, run_id, rank) (
+                (changes(training_last_progress_timestamp_seconds[11m]) == 0)
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            )
+            unless on (instance, run, run_id, rank) (
+              (training_stage{stage="starting"} == 1)
+              and on (run, run_id) (
+                (training_steps_total{phase="train"} > 0)
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            )
           )
-          and on (instance, run, run_id, rank) (
-            (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-            and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+          unless on (run, run_id) (
+            (
+              (
+                (
+                  (max_over_time(training_stage{stage!="training"}[630s]) == 1)
+                  or (changes(training_steps_total{phase!="train"}[630s]) > 0)
+                )
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+              and on (instance, run, run_id, rank) ((training_steps_total{phase="train"} > 0) or (training_stage{stage="starting"} == 1))
+            )
+            unless on (instance, run, run_id, rank) (
+              (
+                timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds + 600
+              )
+              and on (instance, run, run_id, rank) (
+                (changes(training_last_progress_timestamp_seconds[11m]) == 0)
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            )
           )
         )
-        unless on (run, run_id) (
+        or (
           (
-            (max_over_time(training_stage{stage!="training"}[30s]) == 1)
-            and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-          )
-          unless on (instance, run, run_id, rank) (
             (
-              timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+              (
+                timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds + 600
+              )
+              and on (instance, run, run_id, rank) (
+                (changes(training_last_progress_timestamp_seconds[11m]) == 0)
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
             )
-            and on (instance, run, run_id, rank) (
-              (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            unless on (instance, run, run_id, rank) (
+              (training_stage{stage="starting"} == 1)
+              and on (run, run_id) (
+                (training_steps_total{phase="train"} > 0)
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
             )
+          )
+          and on (instance, run, run_id, rank) (
+            training_heartbeat_timestamp_seconds
+            and (timestamp(training_heartbeat_timestamp_seconds) - training_heartbeat_timestamp_seconds > 30)
           )
         )
       )
-    for: 10m
+    for: 10s
     labels:
       severity: critical
     annotations:
-      summary: '{{ $labels.run }} ({{ $labels.run_id }}) has stalled, and rank {{ $labels.rank }} {{ if eq $labels.evidence "heartbeat" }}is frozen{{ else if eq $labels.evidence "collectives" }}has not joined a collective{{ else }}has been silent longest{{ end }}'
+      summary: '{{ $labels.run }} ({{ $labels.run_id }}) has stalled, and rank {{ $labels.rank }} {{ if eq $labels.evidence "heartbeat" }}is frozen{{ else if eq $labels.evidence "collectives" }}has not joined a collective{{ else if eq $labels.evidence "exit" }}has ended before the others{{ else }}has been silent longest{{ end }}'
       description: No progress for {{ $value | humanizeDuration }}. That rank is on {{ $labels.instance }}.
       runbook_url: docs/runbook.md#trainingstalled
   - alert: TrainingHostOomRisk
@@ -402,7 +603,12 @@ groups:
           and (
             (
               (training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0) > 0.9)
-              unless (training_gpu_memory_allocated_peak_bytes == training_gpu_memory_allocated_peak_bytes offset 30m)
+              unless (
+                (training_gpu_memory_allocated_peak_bytes == training_gpu_memory_allocated_peak_bytes offset 30m)
+                and (
+                  training_gpu_memory_allocated_peak_bytes offset 30m / training_gpu_memory_limit_bytes offset 30m > 0.9
+                )
+              )
             )
             or (training_gpu_memory_allocated_bytes / training_gpu_memory_limit_bytes > 0.9)
             or (
@@ -733,24 +939,27 @@ groups:
           (
             (
               (
-                (max_over_time(training_loss_max{phase="train"}[2m]) < Inf)
-                > on (run, run_id) group_left () (
-                  max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
-                  + (
-                    2
-                    * (
-                      max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
-                      - avg by (run, run_id) (avg_over_time(training_loss_average{phase="train"}[10m] offset 3m))
+                (
+                  (max_over_time(training_loss_max{phase="train"}[2m]) < Inf)
+                  > on (run, run_id) group_left () (
+                    max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
+                    + (
+                      2
+                      * (
+                        max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
+                        - avg by (run, run_id) (avg_over_time(training_loss_average{phase="train"}[10m] offset 3m))
+                      )
                     )
                   )
                 )
-              )
-              > on (run, run_id) group_left () (
-                max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
-                + (
-                  0.25 * abs(avg by (run, run_id) (avg_over_time(training_loss_average{phase="train"}[10m] offset 3m)))
+                > on (run, run_id) group_left () (
+                  max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
+                  + (
+                    0.25 * abs(avg by (run, run_id) (avg_over_time(training_loss_average{phase="train"}[10m] offset 3m)))
+                  )
                 )
               )
+              and on (run, run_id) (increase(training_steps_total{phase="train"}[10m] offset 3m) >= 50)
             )
             and on (instance, run, run_id, rank) training_start_timestamp_seconds offset 10m
           )
@@ -783,15 +992,15 @@ groups:
               (
                 (
                   (
-                    max_over_time(training_tokens_per_second{phase="train"}[4m])
+                    avg_over_time(training_tokens_per_second{phase="train"}[4m])
                     / quantile_over_time(0.25, training_tokens_per_second{phase="train"}[30m] offset 5m)
                   )
                   or on (instance, run, run_id, rank) (
-                    max_over_time(training_samples_per_second{phase="train"}[4m])
+                    avg_over_time(training_samples_per_second{phase="train"}[4m])
                     / quantile_over_time(0.25, training_samples_per_second{phase="train"}[30m] offset 5m)
                   )
                   or on (instance, run, run_id, rank) (
-                    max_over_time(training_steps_per_second{phase="train"}[4m])
+                    avg_over_time(training_steps_per_second{phase="train"}[4m])
                     / quantile_over_time(0.25, training_steps_per_second{phase="train"}[30m] offset 5m)
                   )
                 )
@@ -825,15 +1034,15 @@ groups:
                 (
                   (
                     (
-                      max_over_time(training_tokens_per_second{phase="train"}[4m])
+                      avg_over_time(training_tokens_per_second{phase="train"}[4m])
                       / quantile_over_time(0.25, training_tokens_per_second{phase="train"}[30m] offset 5m)
                     )
                     or on (instance, run, run_id, rank) (
-                      max_over_time(training_samples_per_second{phase="train"}[4m])
+                      avg_over_time(training_samples_per_second{phase="train"}[4m])
                       / quantile_over_time(0.25, training_samples_per_second{phase="train"}[30m] offset 5m)
                     )
                     or on (instance, run, run_id, rank) (
-                      max_over_time(training_steps_per_second{phase="train"}[4m])
+                      avg_over_time(training_steps_per_second{phase="train"}[4m])
                       / quantile_over_time(0.25, training_steps_per_second{phase="train"}[30m] offset 5m)
                     )
                   )

@@ -18,6 +18,8 @@ TREND_INTERVAL = 30
 EVENT_MEMORY = 10 * MINUTE
 # Events this close to a run's latest one are one incident, and the alert names the rank that came first.
 INCIDENT_SPAN = 5 * MINUTE
+# Failures further apart than this are two incidents if the job restarted after the first.
+FAILURE_SPREAD = 1 * MINUTE
 
 # TrainingLossNotFinite is critical once no finite loss has been seen for one of these spans, in which at least two
 # steps came. The longer span is for slow steps.
@@ -30,7 +32,7 @@ LOST_SAMPLE_AGE = 150
 
 # TrainingStalled
 STALL_HOLD = 10
-STALL_CRITICAL_HOLD = 10 * MINUTE
+STALL_CRITICAL_AFTER = 10 * MINUTE
 # A heartbeat comes each second, unless the process is stopped or a thread holds the GIL.
 STALE_HEARTBEAT = 30
 # Ranks may wait for one that evaluates or saves alone, and for this long after it, until every node has been scraped.
@@ -62,8 +64,10 @@ SPIKE_WINDOW = 2 * MINUTE
 SPIKE_PAST = 10 * MINUTE
 SPIKE_SPREADS = 2
 SPIKE_SHARE = 0.25
+# A past of fewer steps says too little about the noise.
+SPIKE_STEPS = 50
 
-# TrainingThroughputDrop. The best rate of the window must be below this share of a low quantile of the past.
+# TrainingThroughputDrop. The mean rate of the window must be below this share of a low quantile of the past.
 DROP_WINDOW = 4 * MINUTE
 DROP_PAST = 30 * MINUTE
 DROP_PAST_QUANTILE = 0.25

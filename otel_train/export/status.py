@@ -18,8 +18,21 @@ _STATE_ORDER = (catalog.KILLED, catalog.FAILED, catalog.RUNNING, catalog.TERMINA
 def node_status(scan: Scan) -> dict[str, Any]:
     """Strict JSON: an unknown value is None, and a loss that is not finite is "NaN", "Infinity" or "-Infinity"."""
     ranks = [rank_status(rank, scan.time) for rank in scan.ranks]
+    _excuse_waiting(ranks)
+    for rank in ranks:
+        if rank["stalled_seconds"]:
+            rank["problem"] = "; ".join(filter(None, (rank["problem"], f"no progress for {rank['stalled_seconds']} s")))
     ranks.sort(key=_worst_first)
     return {"time": scan.time, "ranks": ranks, "files_skipped": sum(scan.skipped.values())}
+
+
+def _excuse_waiting(ranks: list[dict[str, Any]]) -> None:
+    """Ranks may wait for one that evaluates or saves alone."""
+    running = [rank for rank in ranks if rank["state"] == catalog.RUNNING]
+    busy = {(r["run"], r["run_id"]) for r in running if r["stage"] != catalog.TRAINING and not r["stalled_seconds"]}
+    for rank in running:
+        if (rank["run"], rank["run_id"]) in busy:
+            rank["stalled_seconds"] = None
 
 
 def _worst_first(rank: dict[str, Any]) -> tuple[bool, int, float]:
@@ -30,6 +43,7 @@ def _worst_first(rank: dict[str, Any]) -> tuple[bool, int, float]:
 def rank_status(rank: Snapshot, now: float) -> dict[str, Any]:
     values = _Values(rank)
     has_run_progress = values.total(catalog.PROGRESS) is not None
+    gpu = values.fullest_gpu()
     status = {
         **rank.attempt.key._asdict(),
         "state": rank.state,
@@ -43,14 +57,15 @@ def rank_status(rank: Snapshot, now: float) -> dict[str, Any]:
         "nonfinite_onset_step": values.total(catalog.NONFINITE_ONSET_STEP),
         "tokens_per_second": values.total(catalog.TOKEN_RATE, catalog.TRAIN),
         "steps_per_second": values.total(catalog.STEP_RATE, catalog.TRAIN),
-        "gpu_allocated_bytes": values.total(catalog.GPU_ALLOCATED),
-        "gpu_peak_bytes": values.total(catalog.GPU_ALLOCATED_PEAK),
-        "gpu_limit_bytes": values.total(catalog.GPU_LIMIT),
+        "gpu_allocated_bytes": values.total(catalog.GPU_ALLOCATED, gpu=gpu),
+        "gpu_peak_bytes": values.total(catalog.GPU_ALLOCATED_PEAK, gpu=gpu),
+        "gpu_limit_bytes": values.total(catalog.GPU_LIMIT, gpu=gpu),
         "host_resident_bytes": values.total(catalog.HOST_MEMORY_RESIDENT),
         "host_usage_bytes": values.total(catalog.HOST_MEMORY_USAGE),
         "host_limit_bytes": values.total(catalog.HOST_MEMORY_LIMIT),
         "restarts": rank.attempt.number,
-        "problem": "; ".join(_problems(rank, values, now)) or None,
+        "stalled_seconds": _stalled_seconds(values, now) if rank.state == catalog.RUNNING else None,
+        "problem": "; ".join(_problems(rank, values)) or None,
     }
     return {name: _for_json(field) for name, field in status.items()}
 
@@ -62,18 +77,22 @@ class _Values:
             if isinstance(sample, float):
                 self._series.setdefault(name, []).append((dict(labels), sample))
 
-    def total(self, metric: Metric, phase: str | None = None) -> float | None:
-        """The sum over streams or devices."""
+    def total(self, metric: Metric, phase: str | None = None, gpu: str | None = None) -> float | None:
+        """The sum over streams or phases."""
         series = self._series.get(metric.name, ())
-        numbers = [number for labels, number in series if phase in (None, labels.get("phase"))]
+        numbers = [n for labels, n in series if phase in (None, labels.get("phase")) and gpu == labels.get("gpu")]
         return sum(numbers) if numbers else None
+
+    def fullest_gpu(self) -> str | None:
+        peaks = {labels["gpu"]: peak for labels, peak in self._series.get(catalog.GPU_ALLOCATED_PEAK.name, ())}
+        return max(peaks, key=lambda gpu: peaks[gpu] / (self.total(catalog.GPU_LIMIT, gpu=gpu) or 1), default=None)
 
     def labels(self, metric: Metric) -> dict[str, str]:
         """The labels of the series that is set."""
         return next((labels for labels, number in self._series.get(metric.name, ()) if number), {})
 
 
-def _problems(rank: Snapshot, values: _Values, now: float) -> list[str]:
+def _problems(rank: Snapshot, values: _Values) -> list[str]:
     problems = []
     if rank.state == catalog.KILLED:
         problems.append("vanished without an exception (SIGKILL, host OOM or a crash)")
@@ -85,11 +104,12 @@ def _problems(rank: Snapshot, values: _Values, now: float) -> list[str]:
     if nonfinite_at and rank.heartbeat - nonfinite_at < _NONFINITE_IS_NEWS_SECONDS:
         step, after = divmod(values.total(catalog.NONFINITE_ONSET_STEP) or 0, 1)
         problems.append(f"loss not finite {'after' if after else 'at'} step {step:.0f}")
-
-    silence = now - (values.total(catalog.LAST_PROGRESS_TIME) or now)
-    if rank.state == catalog.RUNNING and silence > (values.total(catalog.STALL_LIMIT) or math.inf):
-        problems.append(f"no progress for {silence:.0f} s")
     return problems
+
+
+def _stalled_seconds(values: _Values, now: float) -> int | None:
+    silence = now - (values.total(catalog.LAST_PROGRESS_TIME) or now)
+    return round(silence) if silence > (values.total(catalog.STALL_LIMIT) or math.inf) else None
 
 
 def _for_json(field: object) -> object:

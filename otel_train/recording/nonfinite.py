@@ -9,7 +9,7 @@ from otel_train.store.layout import CLOCK_OFFSET, UNSET
 from otel_train.store.writer import RankWriter
 
 # Without bouts, one routine infinite loss last week would take the blame for today's divergence.
-FINITE_LOSSES_THAT_END_A_BOUT = 100
+FINITE_LOSSES_THAT_END_A_BOUT = 10
 
 
 class NonFiniteLosses:

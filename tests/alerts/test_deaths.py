@@ -195,3 +195,29 @@ def test_rare_restarts_and_other_jobs_of_the_name_are_no_loop(cluster):
             rank.fail(KeyboardInterrupt())
 
     cluster.assert_silent()
+
+
+def test_the_next_attempts_failure_is_news(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 20)
+    ranks[0].fail(ValueError("first"))
+    ranks[1].fail(KeyboardInterrupt())
+    cluster.wait(1)
+    ranks = cluster.job()
+    cluster.train(ranks, 3 * MINUTE)
+    ranks[1].kill()
+    cluster.wait(15)
+
+    cluster.assert_alerts(FAILED, {210: [killed()]})
+
+
+def test_an_oom_comes_before_a_kill_that_is_dated_early(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 20)
+    ranks[0].frozen = True
+    cluster.wait(2)
+    ranks[1].fail(MemoryError("full"))
+    ranks[0].kill()
+    cluster.wait(10)
+
+    cluster.assert_fires(FAILED, 30, failed("oom", "MemoryError", "full"))

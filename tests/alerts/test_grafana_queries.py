@@ -14,7 +14,7 @@ FAULTS = sorted({rule["title"].split()[0].removeprefix("Training") for rule in G
 def break_a_run_in_each_way(cluster):
     ranks = {fault: cluster.start(1, fault, run_id=fault) for fault in FAULTS}
     peer = cluster.start(0, run_id="RankLost")
-    for second in cluster.seconds(28 * MINUTE, every=5):
+    for second in cluster.seconds(32 * MINUTE, every=5):
         since_fault = second - 20 * MINUTE
         steps = {fault: {} for fault in FAULTS}
         if since_fault >= 0:

@@ -167,3 +167,11 @@ def test_page_cache_that_fills_the_limit_is_silent(cluster):
         rank.on_host(30 + cache, cache)
 
     cluster.assert_silent()
+
+
+def test_a_limit_that_falls_to_an_old_peak_warns(cluster):
+    rank = cluster.start(1, "b")
+    for minute in train(cluster, [rank], 37):
+        rank.on_gpu(40, peak=76, limit=100 if minute < 35 else 80)
+
+    cluster.assert_fires(GPU, 36 * MINUTE, gpu_risk("warning", "95%"))

@@ -142,3 +142,24 @@ def test_fp16_overflow_with_a_finite_loss_is_silent(cluster):
     cluster.train(cluster.job(), 3 * MINUTE, grad_norm=math.inf)
 
     cluster.assert_silent()
+
+
+def test_routine_infinite_losses_do_not_take_the_blame_for_a_divergence(cluster):
+    ranks = cluster.job()
+    for step in cluster.seconds(120):
+        ranks[0].step(math.inf if step % 50 == 5 else 2.0)
+        ranks[1].step(math.nan if step == 120 else 2.0)
+    cluster.train(ranks, 90, loss=math.nan)
+
+    cluster.assert_alerts(NAME, {210: [warning(1, 120), critical(1, 120)]})
+
+
+@pytest.mark.parametrize(("total_steps", "more"), [(21, []), (100, [critical(1, 21)]), (None, [critical(1, 21)])])
+def test_leaving_the_loop_on_a_nan_is_critical_unless_that_was_the_last_step(cluster, total_steps, more):
+    rank = cluster.start(1, "b", total_steps=total_steps)
+    cluster.train([rank], 20)
+    rank.step(math.nan)
+    rank.run.close()
+    cluster.wait(15)
+
+    cluster.assert_fires(NAME, 30, warning(1, 21), *more)

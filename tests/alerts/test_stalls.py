@@ -6,6 +6,7 @@ NAME = "TrainingStalled"
 _FINDINGS = {
     "heartbeat": "is frozen",
     "collectives": "has not joined a collective",
+    "exit": "has ended before the others",
     "silence": "has been silent longest",
 }
 
@@ -29,7 +30,7 @@ def test_a_hang_warns_past_the_limit_and_is_critical_ten_minutes_later(cluster):
 
     both = [stalled("collectives", "11m 10s"), stalled("collectives", "11m 10s", "critical")]
     early = stalled("collectives", "1m 10s")
-    cluster.assert_alerts(NAME, {95: [], 100: [early], 685: [stalled("collectives", "10m 55s")], 690: both})
+    cluster.assert_alerts(NAME, {95: [], 100: [early], 695: both[:1], 700: both})
 
 
 def test_a_frozen_rank_is_named_among_1000_whatever_its_last_count(cluster):
@@ -100,5 +101,58 @@ def test_long_evaluations_and_checkpoints_are_silent(cluster, stage, taking_part
         for rank in ranks:
             rank.run.stage("training")
     cluster.train(ranks, 6 * MINUTE, every=3)
+
+    cluster.assert_silent()
+
+
+def test_a_failed_scrape_does_not_put_off_the_critical_alert(cluster):
+    rank = cluster.start(1, "b")
+    cluster.train([rank], 20)
+    for second in cluster.seconds(12 * MINUTE):
+        cluster.unreachable = {"b"} if 400 <= second < 415 else set()
+
+    both = [stalled("silence", "11m 10s", severity) for severity in ("warning", "critical")]
+    cluster.assert_alerts(NAME, {700: both})
+
+
+def test_a_rank_that_left_early_is_named(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 20)
+    ranks[1].run.close()
+    cluster.wait(85)
+
+    cluster.assert_fires(NAME, 100, stalled("exit", "1m 10s"))
+
+
+def test_a_peers_checkpoint_is_no_excuse_for_a_frozen_rank(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 20)
+    ranks[0].run.stage("checkpointing")
+    ranks[1].frozen = True
+    cluster.wait(85)
+
+    cluster.assert_fires(NAME, 100, stalled("heartbeat", "1m 10s"))
+
+
+def test_a_rank_that_only_evaluates_is_no_excuse(cluster):
+    evaluator, learner = cluster.job()
+    evaluator.run.stage("evaluating")
+    cluster.train([evaluator, learner], 20)
+    cluster.train([evaluator], 85)
+
+    cluster.assert_fires(NAME, 100, stalled("silence", "1m 10s"))
+
+
+def test_waiting_for_evaluation_steps_outside_a_stage_is_silent(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 20)
+    cluster.train(ranks[:1], 3 * MINUTE, phase="eval")
+    cluster.train(ranks, 20)
+
+    cluster.assert_silent()
+
+
+def test_steps_recorded_on_rank_0_alone_are_silent(cluster):
+    cluster.train(cluster.job()[:1], 42 * MINUTE, every=5)
 
     cluster.assert_silent()

@@ -73,8 +73,8 @@ def test_half_the_throughput_warns_also_between_evaluations(cluster, tokens):
         if second <= 20 * MINUTE or second % 2 == 0:
             rank.step(tokens=tokens)
 
-    # The last rate above 70% is scraped at 1230 s. It leaves the window after 4 minutes, and the hold takes one more.
-    cluster.assert_fires(DROP, 1535, drop("50%"))
+    # The window's mean is below 70% once 60% of its 4 minutes are slow. Rates trail by 30 s, and the hold is a minute.
+    cluster.assert_fires(DROP, 1430, drop("56.82%"))
 
 
 def test_larger_batches_at_the_same_token_rate_are_silent(cluster):
@@ -111,3 +111,20 @@ def test_a_skipped_file_warns(cluster):
 
     texts = "The exporter on a skips rank files: damaged", "It skips 1. Those ranks have no metrics and no alerts."
     cluster.assert_fires(DEGRADED, 2 * MINUTE, alert("warning", None, *texts, None, run=None, reason="damaged"))
+
+
+def test_repeated_pauses_are_a_drop(cluster):
+    rank = cluster.start()
+    for second in cluster.seconds(30 * MINUTE):
+        if second < 20 * MINUTE or second % 120 >= 55:
+            rank.step()
+
+    cluster.assert_fired("TrainingThroughputDrop warning 7 0")
+
+
+def test_a_past_of_few_steps_is_no_measure_for_a_spike(cluster):
+    rank = cluster.start()
+    cluster.train([rank], 20 * MINUTE, every=MINUTE)
+    cluster.train([rank], 2 * MINUTE, every=MINUTE, loss=4.0)
+
+    cluster.assert_silent()

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from otel_train.export.status import node_status
+from tests.support.fake_torch import GB, Device
 from tests.support.system import wait_for
 
 
@@ -85,3 +86,23 @@ def test_a_rank_past_its_stall_limit_has_a_problem(run, clock, scanner):
         return node_status(scanner.scan())["ranks"][0]["problem"]
 
     assert (problem_after(59), problem_after(2)) == (None, "no progress for 61 s")
+
+
+def test_waiting_for_a_rank_that_evaluates_alone_is_no_problem(start_run, clock, scanner):
+    runs = [start_run(run_id="7", rank=rank) for rank in range(2)]
+    for run in runs * 30:
+        run.step(1.0)
+    runs[0].stage("evaluating")
+    clock.advance(100)
+
+    assert [rank["problem"] for rank in node_status(scanner.scan())["ranks"]] == [None, None]
+
+
+def test_of_several_gpus_the_fullest_is_shown(start_run, scanner, use_fake_torch):
+    torch = use_fake_torch(Device(80 * GB, "a"), Device(10 * GB, "b"))
+    for index, used in enumerate((20, 9)):
+        torch.cuda.set_device(index).use(used * GB)
+    start_run().step(1.0)
+
+    (rank,) = node_status(scanner.scan())["ranks"]
+    assert (rank["gpu_peak_bytes"], rank["gpu_limit_bytes"]) == (9 * GB, 10 * GB)

@@ -42,16 +42,26 @@ def _persists(span: int) -> str:
 def _ended_the_job() -> str:
     raised = _last('training_last_failure_timestamp_seconds{reason="nonfinite"}') + f" > time() - {limits.EVENT_MEMORY}"
     died = _last('training_rank_state{state=~"failed|killed"}') + " == 1"
-    return join("or", raised, join(f"and on ({RANK})", not_finite(_last('training_loss{phase!="eval"}')), died))
+    complete = _last('training_rank_state{state="complete"}') + " == 1"
+    gave_up = join(f"unless on ({RANK})", complete, _last("training_progress_ratio") + " >= 1")
+    last_loss = not_finite(_last('training_loss{phase!="eval"}'))
+    return join("or", raised, join(f"and on ({RANK})", last_loss, join("or", died, gave_up)))
 
 
 def _first_failure() -> str:
-    failures = _incident("training_last_failure_timestamp_seconds", "training_failures_total")
+    when = "training_last_failure_timestamp_seconds"
+    before_latest = join("-", per_run("max", _last(when)), limits.FAILURE_SPREAD)
+    restart = per_run("max", _last("training_start_timestamp_seconds"))
+    earlier_attempts = join(f"< on ({RUN}) group_left ()", _last(when), before_latest, restart)
+    failures = join("unless", _incident(when, "training_failures_total"), earlier_attempts)
     info = "training_last_failure_info"
     # After restarts a rank has had several messages. We want the current one, or any if its exporter is gone.
     message = call(f"topk by ({RANK}, reason) ", 1, join(f"or on ({RANK})", info, _last(info)))
     explained = join(f"* on ({RANK}, reason) group_left (type, message)", failures, message)
-    return lowest(join(f"or on ({RANK}, reason)", explained, failures))
+    failures = join(f"or on ({RANK}, reason)", explained, failures)
+    # A kill is dated up to a heartbeat early. These reasons cannot follow from one, so they come first.
+    causes = join(f"and on ({RANK}, reason)", failures, _last(when + '{reason=~"oom|nonfinite"}'))
+    return join(f"or on ({RUN})", lowest(causes), lowest(failures))
 
 
 def _lost_alerts() -> list[Alert]:

@@ -49,9 +49,12 @@ def _gpu_queries() -> dict[str, str]:
         over("increase", "training_gpu_allocation_retries_total", limits.RETRY_WINDOW, offset) + " > 0"
         for offset in (0, limits.RETRY_WINDOW)
     )
+    # The limit can also come to the peak, as when another process takes memory.
+    old_peak, old_limit = (ago(metric, limits.MEMORY_SETTLES) for metric in (_PEAK, _GPU_LIMIT))
+    settled = join("and", f"{_PEAK} == {old_peak}", f"{old_peak} / {old_limit} > {limits.GPU_NEAR_LIMIT}")
     warning = join(
         "or",
-        join("unless", near, f"{_PEAK} == {ago(_PEAK, limits.MEMORY_SETTLES)}"),
+        join("unless", near, settled),
         f"{_ALLOCATED} / {_GPU_LIMIT} > {limits.GPU_NEAR_LIMIT}",
         join("and", near, retries),
         over("increase", "training_gpu_ooms_total", limits.EVENT_MEMORY) + " > 0",

@@ -41,14 +41,15 @@ def _loss_spike() -> str:
     spike = over("max_over_time", highs, limits.SPIKE_WINDOW) + " < Inf"
     for margin in (join("*", limits.SPIKE_SPREADS, join("-", high, mean)), f"{limits.SPIKE_SHARE} * abs({mean})"):
         spike = join(f"> on ({RUN}) group_left ()", spike, join("+", high, margin))
-    return highest(_once_settled(spike, sum(past)))
+    known = over("increase", 'training_steps_total{phase="train"}', *past) + f" >= {limits.SPIKE_STEPS}"
+    return highest(_once_settled(join(f"and on ({RUN})", spike, known), sum(past)))
 
 
 def _share_of_usual(unit: str) -> str:
     rate = f'training_{unit}_per_second{{phase="train"}}'
     past = ago(f"{rate}[{duration(limits.DROP_PAST)}]", limits.DROP_WINDOW + _SMOOTHING)
     usual = f"quantile_over_time({limits.DROP_PAST_QUANTILE}, {past})"
-    return join("/", over("max_over_time", rate, limits.DROP_WINDOW), usual)
+    return join("/", over("avg_over_time", rate, limits.DROP_WINDOW), usual)
 
 
 def _throughput_drop() -> str:

@@ -115,7 +115,13 @@ groups:
               (last_over_time(training_last_failure_timestamp_seconds{reason="nonfinite"}[10m]) > time() - 600)
               or (
                 (last_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
-                and on (instance, run, run_id, rank) (last_over_time(training_rank_state{state=~"failed|killed"}[10m]) == 1)
+                and on (instance, run, run_id, rank) (
+                  (last_over_time(training_rank_state{state=~"failed|killed"}[10m]) == 1)
+                  or (
+                    (last_over_time(training_rank_state{state="complete"}[10m]) == 1)
+                    unless on (instance, run, run_id, rank) (last_over_time(training_progress_ratio[10m]) >= 1)
+                  )
+                )
               )
             )
           )
@@ -155,6 +161,86 @@ groups:
             1,
             (
               (
+                (
+                  (
+                    last_over_time(training_last_failure_timestamp_seconds[10m])
+                    >= on (run, run_id) group_left () (
+                      (
+                        (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
+                        or (
+                          max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
+                          and on (run, run_id) (increase(training_failures_total[10m]) > 0)
+                        )
+                      )
+                      - 300
+                    )
+                  )
+                  unless (
+                    last_over_time(training_last_failure_timestamp_seconds[10m])
+                    < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
+                    < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+                  )
+                )
+                * on (instance, run, run_id, rank, reason) group_left (type, message) topk by (instance, run, run_id, rank, reason) (
+                  1,
+                  training_last_failure_info
+                  or on (instance, run, run_id, rank) last_over_time(training_last_failure_info[10m])
+                )
+              )
+              or on (instance, run, run_id, rank, reason) (
+                (
+                  last_over_time(training_last_failure_timestamp_seconds[10m])
+                  >= on (run, run_id) group_left () (
+                    (
+                      (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
+                      or (
+                        max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
+                        and on (run, run_id) (increase(training_failures_total[10m]) > 0)
+                      )
+                    )
+                    - 300
+                  )
+                )
+                unless (
+                  last_over_time(training_last_failure_timestamp_seconds[10m])
+                  < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
+                  < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+                )
+              )
+            )
+            and on (instance, run, run_id, rank, reason) last_over_time(training_last_failure_timestamp_seconds{reason=~"oom|nonfinite"}[10m])
+          )
+          or on (run, run_id) bottomk by (run, run_id) (
+            1,
+            (
+              (
+                (
+                  last_over_time(training_last_failure_timestamp_seconds[10m])
+                  >= on (run, run_id) group_left () (
+                    (
+                      (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
+                      or (
+                        max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
+                        and on (run, run_id) (increase(training_failures_total[10m]) > 0)
+                      )
+                    )
+                    - 300
+                  )
+                )
+                unless (
+                  last_over_time(training_last_failure_timestamp_seconds[10m])
+                  < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
+                  < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+                )
+              )
+              * on (instance, run, run_id, rank, reason) group_left (type, message) topk by (instance, run, run_id, rank, reason) (
+                1,
+                training_last_failure_info
+                or on (instance, run, run_id, rank) last_over_time(training_last_failure_info[10m])
+              )
+            )
+            or on (instance, run, run_id, rank, reason) (
+              (
                 last_over_time(training_last_failure_timestamp_seconds[10m])
                 >= on (run, run_id) group_left () (
                   (
@@ -167,23 +253,10 @@ groups:
                   - 300
                 )
               )
-              * on (instance, run, run_id, rank, reason) group_left (type, message) topk by (instance, run, run_id, rank, reason) (
-                1,
-                training_last_failure_info
-                or on (instance, run, run_id, rank) last_over_time(training_last_failure_info[10m])
-              )
-            )
-            or on (instance, run, run_id, rank, reason) (
-              last_over_time(training_last_failure_timestamp_seconds[10m])
-              >= on (run, run_id) group_left () (
-                (
-                  (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
-                  or (
-                    max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
-                    and on (run, run_id) (increase(training_failures_total[10m]) > 0)
-                  )
-                )
-                - 300
+              unless (
+                last_over_time(training_last_failure_timestamp_seconds[10m])
+                < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
+                < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
               )
             )
           )
@@ -358,6 +431,29 @@ groups:
               or on (run, run_id) label_replace(
                 bottomk by (run, run_id) (
                   1,
+                  (
+                    (
+                      training_heartbeat_timestamp_seconds
+                      and on (instance, run, run_id, rank) (training_rank_state{state=~"complete|terminated"} == 1)
+                    )
+                    > on (run, run_id) group_left () (
+                      min by (run, run_id) (
+                        training_last_progress_timestamp_seconds
+                        and on (instance, run, run_id, rank) (
+                          (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                        )
+                      )
+                      - 60
+                    )
+                  )
+                  unless on (run, run_id, rank) (training_rank_state{state="running"} == 1)
+                ),
+                "evidence", "exit", "", ""
+              )
+              or on (run, run_id) label_replace(
+                bottomk by (run, run_id) (
+                  1,
                   training_last_progress_timestamp_seconds
                   and on (instance, run, run_id, rank) (
                     (changes(training_last_progress_timestamp_seconds[1m]) == 0)
@@ -368,29 +464,70 @@ groups:
               )
             )
           )
-          + on (run, run_id) group_left () (
-            max by (run, run_id) (
+          + on (run, run_id) group_left () max by (run, run_id) (
+            (
               (
-                timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+                (
+                  (
+                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+                  )
+                  and on (instance, run, run_id, rank) (
+                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
+                unless on (instance, run, run_id, rank) (
+                  (training_stage{stage="starting"} == 1)
+                  and on (run, run_id) (
+                    (training_steps_total{phase="train"} > 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
               )
-              and on (instance, run, run_id, rank) (
-                (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              unless on (run, run_id) (
+                (
+                  (
+                    (
+                      (max_over_time(training_stage{stage!="training"}[30s]) == 1)
+                      or (changes(training_steps_total{phase!="train"}[30s]) > 0)
+                    )
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                  and on (instance, run, run_id, rank) ((training_steps_total{phase="train"} > 0) or (training_stage{stage="starting"} == 1))
+                )
+                unless on (instance, run, run_id, rank) (
+                  (
+                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+                  )
+                  and on (instance, run, run_id, rank) (
+                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
               )
             )
-            unless on (run, run_id) (
+            or (
               (
-                (max_over_time(training_stage{stage!="training"}[30s]) == 1)
-                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-              )
-              unless on (instance, run, run_id, rank) (
                 (
-                  timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+                  (
+                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+                  )
+                  and on (instance, run, run_id, rank) (
+                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
                 )
-                and on (instance, run, run_id, rank) (
-                  (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                unless on (instance, run, run_id, rank) (
+                  (training_stage{stage="starting"} == 1)
+                  and on (run, run_id) (
+                    (training_steps_total{phase="train"} > 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
                 )
+              )
+              and on (instance, run, run_id, rank) (
+                training_heartbeat_timestamp_seconds
+                and (timestamp(training_heartbeat_timestamp_seconds) - training_heartbeat_timestamp_seconds > 30)
               )
             )
           )
@@ -411,7 +548,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: '{{ .Labels.run }} ({{ .Labels.run_id }}) has stalled, and rank {{ .Labels.rank }} {{ if eq .Labels.evidence "heartbeat" }}is frozen{{ else if eq .Labels.evidence "collectives" }}has not joined a collective{{ else }}has been silent longest{{ end }}'
+      summary: '{{ .Labels.run }} ({{ .Labels.run_id }}) has stalled, and rank {{ .Labels.rank }} {{ if eq .Labels.evidence "heartbeat" }}is frozen{{ else if eq .Labels.evidence "collectives" }}has not joined a collective{{ else if eq .Labels.evidence "exit" }}has ended before the others{{ else }}has been silent longest{{ end }}'
       description: No progress for {{ .Values.A.Value | humanizeDuration }}. That rank is on {{ .Labels.instance }}.
       runbook_url: docs/runbook.md#trainingstalled
   - uid: otel-train-stalled-critical
@@ -463,6 +600,29 @@ groups:
               or on (run, run_id) label_replace(
                 bottomk by (run, run_id) (
                   1,
+                  (
+                    (
+                      training_heartbeat_timestamp_seconds
+                      and on (instance, run, run_id, rank) (training_rank_state{state=~"complete|terminated"} == 1)
+                    )
+                    > on (run, run_id) group_left () (
+                      min by (run, run_id) (
+                        training_last_progress_timestamp_seconds
+                        and on (instance, run, run_id, rank) (
+                          (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                        )
+                      )
+                      - 60
+                    )
+                  )
+                  unless on (run, run_id, rank) (training_rank_state{state="running"} == 1)
+                ),
+                "evidence", "exit", "", ""
+              )
+              or on (run, run_id) label_replace(
+                bottomk by (run, run_id) (
+                  1,
                   training_last_progress_timestamp_seconds
                   and on (instance, run, run_id, rank) (
                     (changes(training_last_progress_timestamp_seconds[1m]) == 0)
@@ -473,29 +633,70 @@ groups:
               )
             )
           )
-          + on (run, run_id) group_left () (
-            max by (run, run_id) (
+          + on (run, run_id) group_left () max by (run, run_id) (
+            (
               (
-                timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+                (
+                  (
+                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds + 600
+                  )
+                  and on (instance, run, run_id, rank) (
+                    (changes(training_last_progress_timestamp_seconds[11m]) == 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
+                unless on (instance, run, run_id, rank) (
+                  (training_stage{stage="starting"} == 1)
+                  and on (run, run_id) (
+                    (training_steps_total{phase="train"} > 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
               )
-              and on (instance, run, run_id, rank) (
-                (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              unless on (run, run_id) (
+                (
+                  (
+                    (
+                      (max_over_time(training_stage{stage!="training"}[630s]) == 1)
+                      or (changes(training_steps_total{phase!="train"}[630s]) > 0)
+                    )
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                  and on (instance, run, run_id, rank) ((training_steps_total{phase="train"} > 0) or (training_stage{stage="starting"} == 1))
+                )
+                unless on (instance, run, run_id, rank) (
+                  (
+                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds + 600
+                  )
+                  and on (instance, run, run_id, rank) (
+                    (changes(training_last_progress_timestamp_seconds[11m]) == 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
               )
             )
-            unless on (run, run_id) (
+            or (
               (
-                (max_over_time(training_stage{stage!="training"}[30s]) == 1)
-                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-              )
-              unless on (instance, run, run_id, rank) (
                 (
-                  timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
+                  (
+                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds + 600
+                  )
+                  and on (instance, run, run_id, rank) (
+                    (changes(training_last_progress_timestamp_seconds[11m]) == 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
                 )
-                and on (instance, run, run_id, rank) (
-                  (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                unless on (instance, run, run_id, rank) (
+                  (training_stage{stage="starting"} == 1)
+                  and on (run, run_id) (
+                    (training_steps_total{phase="train"} > 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
                 )
+              )
+              and on (instance, run, run_id, rank) (
+                training_heartbeat_timestamp_seconds
+                and (timestamp(training_heartbeat_timestamp_seconds) - training_heartbeat_timestamp_seconds > 30)
               )
             )
           )
@@ -510,13 +711,13 @@ groups:
         refId: B
         type: math
         expression: 1 + 0 * $A
-    for: 10m
+    for: 10s
     noDataState: OK
     execErrState: Error
     labels:
       severity: critical
     annotations:
-      summary: '{{ .Labels.run }} ({{ .Labels.run_id }}) has stalled, and rank {{ .Labels.rank }} {{ if eq .Labels.evidence "heartbeat" }}is frozen{{ else if eq .Labels.evidence "collectives" }}has not joined a collective{{ else }}has been silent longest{{ end }}'
+      summary: '{{ .Labels.run }} ({{ .Labels.run_id }}) has stalled, and rank {{ .Labels.rank }} {{ if eq .Labels.evidence "heartbeat" }}is frozen{{ else if eq .Labels.evidence "collectives" }}has not joined a collective{{ else if eq .Labels.evidence "exit" }}has ended before the others{{ else }}has been silent longest{{ end }}'
       description: No progress for {{ .Values.A.Value | humanizeDuration }}. That rank is on {{ .Labels.instance }}.
       runbook_url: docs/runbook.md#trainingstalled
   - uid: otel-train-hostoomrisk-critical
@@ -606,7 +807,12 @@ groups:
               and (
                 (
                   (training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0) > 0.9)
-                  unless (training_gpu_memory_allocated_peak_bytes == training_gpu_memory_allocated_peak_bytes offset 30m)
+                  unless (
+                    (training_gpu_memory_allocated_peak_bytes == training_gpu_memory_allocated_peak_bytes offset 30m)
+                    and (
+                      training_gpu_memory_allocated_peak_bytes offset 30m / training_gpu_memory_limit_bytes offset 30m > 0.9
+                    )
+                  )
                 )
                 or (training_gpu_memory_allocated_bytes / training_gpu_memory_limit_bytes > 0.9)
                 or (
@@ -1006,24 +1212,27 @@ groups:
               (
                 (
                   (
-                    (max_over_time(training_loss_max{phase="train"}[2m]) < Inf)
-                    > on (run, run_id) group_left () (
-                      max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
-                      + (
-                        2
-                        * (
-                          max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
-                          - avg by (run, run_id) (avg_over_time(training_loss_average{phase="train"}[10m] offset 3m))
+                    (
+                      (max_over_time(training_loss_max{phase="train"}[2m]) < Inf)
+                      > on (run, run_id) group_left () (
+                        max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
+                        + (
+                          2
+                          * (
+                            max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
+                            - avg by (run, run_id) (avg_over_time(training_loss_average{phase="train"}[10m] offset 3m))
+                          )
                         )
                       )
                     )
-                  )
-                  > on (run, run_id) group_left () (
-                    max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
-                    + (
-                      0.25 * abs(avg by (run, run_id) (avg_over_time(training_loss_average{phase="train"}[10m] offset 3m)))
+                    > on (run, run_id) group_left () (
+                      max by (run, run_id) (max_over_time(training_loss_max{phase="train"}[10m] offset 3m))
+                      + (
+                        0.25 * abs(avg by (run, run_id) (avg_over_time(training_loss_average{phase="train"}[10m] offset 3m)))
+                      )
                     )
                   )
+                  and on (run, run_id) (increase(training_steps_total{phase="train"}[10m] offset 3m) >= 50)
                 )
                 and on (instance, run, run_id, rank) training_start_timestamp_seconds offset 10m
               )
@@ -1080,15 +1289,15 @@ groups:
                   (
                     (
                       (
-                        max_over_time(training_tokens_per_second{phase="train"}[4m])
+                        avg_over_time(training_tokens_per_second{phase="train"}[4m])
                         / quantile_over_time(0.25, training_tokens_per_second{phase="train"}[30m] offset 5m)
                       )
                       or on (instance, run, run_id, rank) (
-                        max_over_time(training_samples_per_second{phase="train"}[4m])
+                        avg_over_time(training_samples_per_second{phase="train"}[4m])
                         / quantile_over_time(0.25, training_samples_per_second{phase="train"}[30m] offset 5m)
                       )
                       or on (instance, run, run_id, rank) (
-                        max_over_time(training_steps_per_second{phase="train"}[4m])
+                        avg_over_time(training_steps_per_second{phase="train"}[4m])
                         / quantile_over_time(0.25, training_steps_per_second{phase="train"}[30m] offset 5m)
                       )
                     )
@@ -1122,15 +1331,15 @@ groups:
                     (
                       (
                         (
-                          max_over_time(training_tokens_per_second{phase="train"}[4m])
+                          avg_over_time(training_tokens_per_second{phase="train"}[4m])
                           / quantile_over_time(0.25, training_tokens_per_second{phase="train"}[30m] offset 5m)
                         )
                         or on (instance, run, run_id, rank) (
-                          max_over_time(training_samples_per_second{phase="train"}[4m])
+                          avg_over_time(training_samples_per_second{phase="train"}[4m])
                           / quantile_over_time(0.25, training_samples_per_second{phase="train"}[30m] offset 5m)
                         )
                         or on (instance, run, run_id, rank) (
-                          max_over_time(training_steps_per_second{phase="train"}[4m])
+                          avg_over_time(training_steps_per_second{phase="train"}[4m])
                           / quantile_over_time(0.25, training_steps_per_second{phase="train"}[30m] offset 5m)
                         )
                       )
