@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-export PATH := $(CURDIR)/.tools/bin:$(PATH)
+export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
 .PHONY: demo test test-gpu test-frameworks lint generate drill bench clean
 
@@ -9,7 +9,7 @@ demo: $(VENV)/.demo
 	$(BIN)/otel-train demo
 
 test: $(VENV)/.dev
-	scripts/install-test-tools
+	scripts/install-test-tools $(BIN)/python
 	$(BIN)/pytest $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/.dev
@@ -29,7 +29,7 @@ generate: $(VENV)/.dev
 	$(BIN)/python scripts/metrics_doc.py > docs/metrics.md
 
 drill: $(VENV)/.dev
-	scripts/install-test-tools
+	scripts/install-test-tools $(BIN)/python
 	$(BIN)/python -m benchmarks.time_to_notification
 
 bench: $(VENV)/.dev

@@ -9,10 +9,13 @@ from otel_train.settings import HOST_VARIABLE, PORT_VARIABLE
 
 
 class ListenError(Exception):
-    """The address cannot be used. The message names the remedy."""
+    """The endpoint cannot be set up. The message names the remedy."""
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """The host `::` is every address, of IPv4 too, and of that alone on a machine without IPv6."""
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=256, dualstack_ipv6=host == "::")

@@ -12,6 +12,10 @@ DEFAULT_RETAIN = 900.0
 
 HOST_VARIABLE = "OTEL_EXPORTER_PROMETHEUS_HOST"
 PORT_VARIABLE = "OTEL_EXPORTER_PROMETHEUS_PORT"
+ENDPOINT_VARIABLES = {
+    option: f"OTEL_TRAIN_{option.upper()}"
+    for option in ("tls_cert", "tls_key", "tls_client_ca", "token_file", "file_sd", "advertise_host")
+}
 
 
 def variable(name: str) -> str | None:
@@ -36,5 +40,6 @@ def listen_address() -> tuple[str, int]:
 
 def exporter_fingerprint() -> str:
     """Differs between environments that ask for different exporters. A digest, as OTLP headers hold secrets."""
-    wanted = sorted(item for item in os.environ.items() if item[0].startswith(("OTEL_EXPORTER_", "OTEL_METRIC")))
+    names = ("OTEL_EXPORTER_", "OTEL_METRIC", *ENDPOINT_VARIABLES.values())
+    wanted = sorted(item for item in os.environ.items() if item[0].startswith(names))
     return hashlib.blake2b(ascii(wanted).encode(), digest_size=8).hexdigest()

@@ -16,6 +16,7 @@ from otel_train.cli import options
 from otel_train.cli.serve import start_service
 from otel_train.demo.job import FAULTS, FAULTY_RANK, RANKS, training_job
 from otel_train.demo.memory_limit import NoMemoryLimitError
+from otel_train.export.endpoint import Endpoint
 from otel_train.export.exporter import StopSignals
 from otel_train.export.service import Service
 from otel_train.export.status import node_status
@@ -34,8 +35,7 @@ _STEPS, _STEPS_WITH_FAULT = 2_000, 20_000
     help="A folder in which each rank leaves the numbers that its loop computed, to compare with the metrics.",
 )
 @options.directory
-@options.host
-@options.port
+@options.endpoint
 @options.linger
 def demo(
     fault: str | None,
@@ -43,8 +43,7 @@ def demo(
     steps: int | None,
     results: str | None,
     directory: StateDirectory,
-    host: str,
-    port: int,
+    endpoint: Endpoint,
     linger: float,
 ) -> None:
     """Train a small transformer on 2 ranks, and export it. Ctrl-C stops it."""
@@ -54,7 +53,8 @@ def demo(
     if fault and fault_step > steps:
         raise click.UsageError(f"The fault at step {fault_step} would never come. Lower --fault-step or raise --steps.")
     signals = StopSignals()
-    service = start_service(directory, host, port, settings.DEFAULT_RETAIN)
+    service = start_service(directory, endpoint, settings.DEFAULT_RETAIN)
+    click.get_current_context().call_on_close(service.close)
     click.echo(f"Open {service.url}/ for the status page. Prometheus scrapes {service.url}/metrics")
     run_id = settings.variable("OTEL_TRAIN_RUN_ID") or os.urandom(6).hex()
     arguments = {"steps": steps, "results": results, "fault": fault, "fault_step": fault_step}
@@ -70,7 +70,6 @@ def demo(
             output.seek(0)
             click.echo(output.read(), err=True)
     service.linger(0.0 if signals.count else linger, signals)
-    service.close()
     if failed:
         raise click.ClickException("The training job failed. Its output is above.")
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import click
 
 from otel_train import settings
+from otel_train.export.endpoint import Endpoint
 from otel_train.store.directory import StateDirectory
 
 
@@ -20,6 +24,13 @@ def _seconds(context: click.Context, option: click.Parameter, seconds: float) ->
     return seconds
 
 
+def _given(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    # As from an unset shell variable. Serving on without the token or certificate would be worse.
+    if text == "":
+        raise click.BadParameter("It is empty.")
+    return text
+
+
 directory = click.option(
     "--dir",
     "directory",
@@ -27,15 +38,15 @@ directory = click.option(
     callback=_state_directory,
     help="The state directory.  [env var: OTEL_TRAIN_DIR; default: one in memory, as for Run]",
 )
-host = click.option(
+_host = click.option(
     "--host",
     default=settings.DEFAULT_HOST,
     envvar=settings.HOST_VARIABLE,
     show_default=True,
     show_envvar=True,
-    help="The address to listen on.",
+    help="The address to listen on; :: is all of them.",
 )
-port = click.option(
+_port = click.option(
     "--port",
     type=click.IntRange(0, 65535),
     default=settings.DEFAULT_PORT,
@@ -60,3 +71,29 @@ retain = click.option(
     show_default=True,
     help="Seconds for which an ended rank is still served.",
 )
+
+_ENDPOINT_HELP = {
+    "tls_cert": ("FILE", "Serve HTTPS with this certificate."),
+    "tls_key": ("FILE", "The certificate's key, unless that file holds it too."),
+    "tls_client_ca": ("FILE", "Admit only clients with a certificate from these authorities."),
+    "token_file": ("FILE", "Admit only clients that send the bearer token in this file."),
+    "file_sd": ("FOLDER", "Keep a target file for Prometheus's file_sd_configs here while serving."),
+    "advertise_host": ("HOST", "The host to name in that file.  [default: --host, or this machine's name]"),
+}
+
+
+def endpoint(command: Callable[..., None]) -> Callable[..., None]:
+    """The options that make up an Endpoint, which the command gets as `endpoint`."""
+
+    @functools.wraps(command)
+    def with_endpoint(**given: Any) -> None:
+        fields = {name: given.pop(name) for name in ("host", "port", *_ENDPOINT_HELP)}
+        command(endpoint=Endpoint(**fields), **given)
+
+    decorated: Callable[..., None] = with_endpoint
+    for name, (kind, text) in reversed(_ENDPOINT_HELP.items()):
+        flag, variable = "--" + name.replace("_", "-"), settings.ENDPOINT_VARIABLES[name]
+        decorated = click.option(flag, metavar=kind, envvar=variable, show_envvar=True, callback=_given, help=text)(
+            decorated
+        )
+    return _host(_port(decorated))

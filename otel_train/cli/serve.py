@@ -8,6 +8,7 @@ import time
 import click
 
 from otel_train.cli import options
+from otel_train.export.endpoint import Endpoint
 from otel_train.export.exporter import StopSignals, log_to_stderr
 from otel_train.export.otlp import OtlpSetupError
 from otel_train.export.service import Service
@@ -21,14 +22,13 @@ _TIDY_SECONDS = 5.0
 
 @click.command()
 @options.directory
-@options.host
-@options.port
+@options.endpoint
 @options.linger
 @options.retain
-def serve(directory: StateDirectory, host: str, port: int, linger: float, retain: float) -> None:
+def serve(directory: StateDirectory, endpoint: Endpoint, linger: float, retain: float) -> None:
     """Serve this node's ranks until signalled, and push them if an OTLP endpoint is set."""
     signals = StopSignals()
-    service = start_service(directory, host, port, retain)
+    service = start_service(directory, endpoint, retain)
     logger.info("Serving %s at %s/metrics", directory.path, service.url)
     next_tidy = 0.0
     while not signals.count:
@@ -41,9 +41,9 @@ def serve(directory: StateDirectory, host: str, port: int, linger: float, retain
     service.close()
 
 
-def start_service(directory: StateDirectory, host: str, port: int, retain: float) -> Service:
+def start_service(directory: StateDirectory, endpoint: Endpoint, retain: float) -> Service:
     log_to_stderr()
     try:
-        return Service(directory, host, port, retain)
+        return Service(directory, endpoint, retain)
     except (ListenError, OtlpSetupError) as error:
         raise click.ClickException(str(error)) from error

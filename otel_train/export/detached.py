@@ -8,6 +8,7 @@ import os
 import time
 
 from otel_train import catalog, settings
+from otel_train.export.endpoint import Endpoint
 from otel_train.export.exporter import Exporter, StopSignals, log_to_stderr
 from otel_train.export.otlp import OtlpSetupError
 from otel_train.listening import ListenError
@@ -24,10 +25,9 @@ _HANDOVER_SECONDS = 2.0
 
 
 class DetachedExporter:
-    def __init__(self, directory: StateDirectory, host: str, port: int, lock: int, started_by: str) -> None:
+    def __init__(self, directory: StateDirectory, endpoint: Endpoint, lock: int, started_by: str) -> None:
         self._directory = directory
-        self._host = host
-        self._port = port
+        self._endpoint = endpoint
         self._lock = lock
         self._started_by = started_by
         self._port_due = time.monotonic() + _HANDOVER_SECONDS
@@ -59,7 +59,7 @@ class DetachedExporter:
         """The directory was deleted, so ranks will start another; or `otel-train serve` wants our port."""
         try:
             return not self._directory.holds(presence.EXPORTER_LOCK, self._lock) or locks.is_locked(
-                self._directory, presence.SERVE_LOCK, self._port
+                self._directory, presence.SERVE_LOCK, self._endpoint.port
             )
         except OSError:
             return False
@@ -68,7 +68,7 @@ class DetachedExporter:
         # A port that is taken now may come free, and OTLP works without it.
         if not self._exporter.url:
             try:
-                self._exporter.listen(self._host, self._port)
+                self._exporter.listen(self._endpoint)
                 logger.info("Serving %s at %s/metrics", self._directory.path, self._exporter.url)
             except ListenError as error:
                 if time.monotonic() < self._port_due:
@@ -93,4 +93,4 @@ def main(path: str, host: str, port: str, lock: str, started_by: str) -> None:
     log_to_stderr()
     default = StateDirectory()
     directory = default if default.path == path else StateDirectory(path)
-    DetachedExporter(directory, host, int(port), int(lock), started_by).run(signals)
+    DetachedExporter(directory, Endpoint.from_environment(host, int(port)), int(lock), started_by).run(signals)

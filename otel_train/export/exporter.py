@@ -7,15 +7,17 @@ import signal
 import time
 from types import FrameType
 
-from otel_train import catalog
+from otel_train.export.access import Access
+from otel_train.export.endpoint import Endpoint
+from otel_train.export.file_sd import TargetFile
 from otel_train.export.history import History
 from otel_train.export.http import MetricsServer
 from otel_train.export.otlp import OtlpPush, otlp_wanted
 from otel_train.export.prometheus import PrometheusReader
 from otel_train.export.resource import exporter_resource
-from otel_train.listening import listen
+from otel_train.export.scrapers import Scrapers
+from otel_train.listening import ListenError, listen
 from otel_train.store.directory import StateDirectory
-from otel_train.store.records import Attempt
 from otel_train.store.scanner import Scan, Scanner
 
 logger = logging.getLogger("otel_train")
@@ -28,10 +30,14 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.count = 0
+        self.impatient = False
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        # Only a person's Ctrl-C: a scheduler and a job's script may each send SIGTERM.
+        self.impatient |= self.count > 0 and number == signal.SIGINT
         self.count += 1
 
     def wait(self, seconds: float) -> bool:
@@ -49,16 +55,22 @@ class Exporter:
         self._history = History()
         self._server: MetricsServer | None = None
         self._push: OtlpPush | None = None
-        self._ends_scraped: frozenset[Attempt] = frozenset()
+        self._target_file: TargetFile | None = None
+        self._scrapers = Scrapers()
         self._problem = ""
+        self.url: str | None = None
 
-    @property
-    def url(self) -> str | None:
-        return self._server.url if self._server else None
-
-    def listen(self, host: str, port: int) -> None:
+    def listen(self, endpoint: Endpoint) -> None:
+        access, listener = Access(endpoint), listen(endpoint.host, endpoint.port)
         reader = PrometheusReader(self._resource)
-        self._server = MetricsServer(listen(host, port), self._scanner, reader, self._history, self._note_scrape)
+        server = MetricsServer(listener, access, self._scanner, reader, self._history, self._scrapers)
+        address = server.address(endpoint.advertise_host)
+        try:
+            self._target_file = TargetFile(endpoint.file_sd, address, access.scheme) if endpoint.file_sd else None
+        except ListenError:
+            server.close()
+            raise
+        self._server, self.url = server, f"{access.scheme}://{address}"
 
     def start_otlp(self) -> None:
         if otlp_wanted():
@@ -66,6 +78,8 @@ class Exporter:
 
     def tidy(self) -> Scan | None:
         """Remove expired ranks and extend the others' curves. Returns None if the directory cannot be read."""
+        if self._target_file:
+            self._target_file.restore()
         try:
             scan = self._scanner.scan(remove_expired=True)
         except OSError as error:
@@ -78,25 +92,24 @@ class Exporter:
         return scan
 
     def linger(self, seconds: float, signals: StopSignals) -> None:
-        """Serve on until every rank's end has been scraped, or the time is up, or a second signal comes."""
+        """Serve on until every rank's end has been scraped, or the time is up, or Ctrl-C follows the signal."""
         deadline = time.monotonic() + seconds
         if seconds > 0 and not self._is_finished():
             logger.info("Serving for up to %g s more, until the final state has been scraped.", seconds)
-            while time.monotonic() < deadline and signals.count < 2 and not self._is_finished():
+            while time.monotonic() < deadline and not signals.impatient and not self._is_finished():
                 time.sleep(POLL_SECONDS)
 
     def close(self) -> None:
+        if self._target_file:
+            self._target_file.remove()
         if self._server:
             self._server.close()
         if self._push:
             self._push.close()
 
-    def _note_scrape(self, scan: Scan) -> None:
-        self._ends_scraped = frozenset(rank.attempt for rank in scan.ranks if rank.state != catalog.RUNNING)
-
     def _is_finished(self) -> bool:
         scan = self.tidy() if self._server else None
-        return scan is None or all(rank.attempt in self._ends_scraped for rank in scan.ranks)
+        return scan is None or self._scrapers.have_seen_the_end(scan)
 
 
 def log_to_stderr() -> None:

@@ -7,22 +7,27 @@ import json
 import logging
 import socket
 import socketserver
+import ssl
 import sys
 import threading
-from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
+from otel_train.export.access import Access
 from otel_train.export.history import History
 from otel_train.export.page import status_page
 from otel_train.export.prometheus import PrometheusReader
+from otel_train.export.scrapers import Scrapers
 from otel_train.export.status import node_status
 from otel_train.store.scanner import Scan, Scanner
 
 logger = logging.getLogger("otel_train")
+
+# An idle client must not keep its thread.
+_IDLE_SECONDS = 30
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
@@ -31,10 +36,11 @@ class MetricsServer(socketserver.ThreadingTCPServer):
     def __init__(
         self,
         listener: socket.socket,
+        access: Access,
         scanner: Scanner,
         reader: PrometheusReader,
         history: History,
-        on_scraped: Callable[[Scan], None],
+        scrapers: Scrapers,
     ) -> None:
         super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
@@ -42,38 +48,53 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         self.scanner = scanner
         self.reader = reader
         self.history = history
-        self.on_scraped = on_scraped
+        self.scrapers = scrapers
+        self.access = access
+        self._refusals: set[str] = set()
         threading.Thread(target=self.serve_forever, args=(0.2,), name="otel-train-http", daemon=True).start()
 
-    @property
-    def url(self) -> str:
-        host, port = self.socket.getsockname()[:2]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    def address(self, host: str | None = None) -> str:
+        """Host and port for a client. By default the host is the one we listen on, or if that is any, our name."""
+        bound, port = self.socket.getsockname()[:2]
+        host = (host or (socket.gethostname() if bound in ("::", "0.0.0.0") else bound)).strip("[]")
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        # The handshake is here, in the request's thread, where a slow client holds up no other.
+        request.settimeout(_IDLE_SECONDS)
+        with self.access.secure(request) as connection:
+            super().finish_request(connection, client_address)
 
     def close(self) -> None:
         self.shutdown()
         self.server_close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        # A client that hangs up is not our fault, and should not fill the log.
-        if not isinstance(sys.exc_info()[1], OSError):
+        # A client's faults should not fill the log.
+        error = sys.exc_info()[1]
+        if isinstance(error, ssl.SSLError) and error.reason and error.reason not in self._refusals:
+            self._refusals.add(error.reason)
+            logger.warning("TLS with %s failed: %s.", client_address[0], error.reason)
+        elif not isinstance(error, OSError):
             logger.exception("A request failed.")
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: MetricsServer
-    timeout = 30  # an idle client must not keep its thread
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
-        if path == "/":
+        # Probes have no token, and this route tells nothing about a job.
+        if path != "/healthz" and not self.server.access.allows(self.headers.get("Authorization", "")):
+            self._reply(HTTPStatus.UNAUTHORIZED, b"Send the token as a bearer token, or as any user's password.\n")
+        elif path == "/":
             self._reply(HTTPStatus.OK, status_page().html, "text/html; charset=utf-8")
         elif path not in ("/metrics", "/healthz", "/status.json"):
             self._reply(HTTPStatus.NOT_FOUND, b"Not found. The metrics are at /metrics.\n")
         elif (scan := self._scan()) is None:
             return
         elif path == "/healthz":
-            self._reply(HTTPStatus.OK, b"ok\n")
+            self._send_health(scan)
         elif path == "/status.json":
             self._send_status(scan)
         else:
@@ -93,6 +114,14 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(HTTPStatus.SERVICE_UNAVAILABLE, problem.encode(errors="replace"))
             return None
 
+    def _send_health(self, scan: Scan) -> None:
+        self.server.reader.expose(scan)  # what would break a scrape must break this too
+        skipped = ", ".join(f"{count} {reason}" for reason, count in scan.skipped.items() if count)
+        if skipped and not scan.ranks:
+            self._reply(HTTPStatus.SERVICE_UNAVAILABLE, f"Every rank file is skipped: {skipped}\n".encode())
+        else:
+            self._reply(HTTPStatus.OK, f"ok, but skipping rank files: {skipped}\n".encode() if skipped else b"ok\n")
+
     def _send_status(self, scan: Scan) -> None:
         self.server.history.record(scan)
         status = {**node_status(scan), "curves": self.server.history.as_json()}
@@ -102,10 +131,12 @@ class _Handler(BaseHTTPRequestHandler):
         encode, content_type = choose_encoder(self.headers.get("Accept", ""))
         self._reply(HTTPStatus.OK, encode(self.server.reader.expose(scan)), content_type)
         if self.command == "GET":
-            self.server.on_scraped(scan)
+            self.server.scrapers.note((self.client_address[0], self.headers.get("User-Agent")), scan)
 
     def _reply(self, status: HTTPStatus, body: bytes, content_type: str = "text/plain; charset=utf-8") -> None:
         self.send_response(status)
+        if status == HTTPStatus.UNAUTHORIZED:
+            self.send_header("WWW-Authenticate", 'Basic realm="otel_train"')
         if gzip_accepted(self.headers.get("Accept-Encoding", "")):
             body = gzip.compress(body, compresslevel=1)
             self.send_header("Content-Encoding", "gzip")

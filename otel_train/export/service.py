@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 
+from otel_train.export.endpoint import Endpoint
 from otel_train.export.exporter import POLL_SECONDS, Exporter
 from otel_train.listening import ListenError
 from otel_train.store import locks, presence
@@ -15,14 +16,15 @@ _HANDOVER_SECONDS = 3.0
 
 
 class Service(Exporter):
-    def __init__(self, directory: StateDirectory, host: str, port: int, retain: float) -> None:
+    def __init__(self, directory: StateDirectory, endpoint: Endpoint, retain: float) -> None:
         super().__init__(directory, retain)
         self._directory = directory
-        self._port = port
+        self._port = endpoint.port
         self._lock: locks.Lock | None = None
         self.announce()
-        self._take_port(host)
+        # First, so that bad OTLP settings leave no target file behind.
         self.start_otlp()
+        self._take_port(endpoint)
 
     def announce(self) -> None:
         """Tell ranks that the directory is served, and again if it was deleted."""
@@ -43,13 +45,13 @@ class Service(Exporter):
             self._lock.release()
             self._lock = None
 
-    def _take_port(self, host: str) -> None:
+    def _take_port(self, endpoint: Endpoint) -> None:
         status = presence.read_status(self._directory)
         held_by_detached = status and status.url and status.url.endswith(f":{self._port}")
         deadline = time.monotonic() + (_HANDOVER_SECONDS if held_by_detached else 0.0)
         while not self.url:
             try:
-                self.listen(host, self._port)
+                self.listen(endpoint)
             except ListenError:
                 if time.monotonic() >= deadline:
                     raise

@@ -108,6 +108,8 @@ class Heartbeat:
                 error = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if error:
             self._publication.warn_unwritable(error)
+            if error.errno == errno.ENOSPC:
+                self._publication.make_room()
         elif self._autostart:
             self._autostart.keep_running()
         if writer.full:

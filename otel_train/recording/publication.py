@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 
 from otel_train.recording import sigterm
 from otel_train.recording.problems import Warnings
@@ -10,9 +11,11 @@ from otel_train.store.claim import Claim
 from otel_train.store.directory import StateDirectory
 from otel_train.store.layout import RankKey
 from otel_train.store.reader import asked_to_stop
+from otel_train.store.scanner import Scanner
 from otel_train.store.writer import RankWriter
 
 _MAX_CLAIMANTS = 256
+_SWEEP_SECONDS = 60.0
 
 
 class Publication:
@@ -22,6 +25,7 @@ class Publication:
         self._directory = directory
         self._warnings = warnings
         self._claim: Claim | None = None
+        self._next_sweep = 0.0
         with contextlib.suppress(OSError):  # `refresh` will meet the same error, and report it
             self._claim = self._claim_free_key(key)
         if self._claim:
@@ -49,6 +53,13 @@ class Publication:
         except OSError as error:
             return error
         return None
+
+    def make_room(self) -> None:
+        """Remove expired ranks, which a sidecar with another UID cannot do. Call this outside the rank's lock."""
+        if time.monotonic() >= self._next_sweep:
+            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
+            with contextlib.suppress(OSError):
+                Scanner(self._directory).scan(remove_expired=True)
 
     def warn_unwritable(self, error: OSError) -> None:
         self._warnings.once(

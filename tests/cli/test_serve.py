@@ -1,5 +1,8 @@
 import signal
 import socket
+import subprocess
+from pathlib import Path
+from urllib.request import Request
 
 import pytest
 
@@ -22,6 +25,33 @@ def test_after_sigterm_it_serves_until_the_final_state_has_been_scraped(processe
     assert exporter.wait(30) == 0
 
 
+def test_it_waits_for_both_of_a_pair_of_servers_and_through_a_second_sigterm(processes):
+    exporter = processes.serve("--linger=200")
+
+    def scrape_as(agent):
+        return Metrics(open_url(Request(f"{exporter.url}/metrics", headers={"User-Agent": agent})).read().decode())
+
+    for agent in ("first", "second"):
+        scrape_as(agent)
+    processes.python("Run()").finish()
+    scrape_as("first")
+    signal_and_see_it_linger(exporter)
+    exporter.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        exporter.wait(1)
+
+    assert scrape_as("second").state() == "complete"
+    assert exporter.wait(30) == 0
+
+
+def test_a_sigterm_during_start_up_is_kept(processes):
+    exporter = processes.otel_train("serve")
+    status = Path(f"/proc/{exporter.pid}/status")
+    wait_for(lambda: "SigBlk:\t0000000000004000" in status.read_text() or "Serving" in exporter.log)
+
+    assert exporter.stop(signal.SIGTERM) == 0
+
+
 def test_a_scrape_of_a_rank_that_still_runs_is_not_the_final_state(processes):
     exporter = processes.serve("--linger=200")
     job = processes.paused("Run(); pause()")
@@ -41,7 +71,7 @@ def test_it_does_not_linger_when_the_end_has_been_scraped(processes):
     assert exporter.stop(signal.SIGTERM) == 0
 
 
-def test_lingering_ends_with_its_time_or_a_second_signal(processes):
+def test_lingering_ends_with_its_time_or_with_ctrl_c(processes):
     processes.python("Run()").finish()
     assert processes.serve("--linger=0.5").stop(signal.SIGTERM) == 0
 
@@ -87,6 +117,13 @@ OTLP = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1"}
         (["serve"], {"OTEL_EXPORTER_PROMETHEUS_PORT": "http"}, "OTEL_EXPORTER_PROMETHEUS_PORT"),
         (["serve"], {**OTLP, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, "http/protobuf or grpc"),
         (["serve"], {**OTLP, "OTEL_METRIC_EXPORT_INTERVAL": "15s"}, "OTEL_METRIC_EXPORT_INTERVAL"),
+        (["serve", "--tls-key=key.pem"], {}, "need --tls-cert"),
+        (["serve", "--tls-cert=missing.pem"], {}, "missing.pem (No such file"),
+        (["serve", "--tls-cert", __file__], {}, "PEM"),
+        (["serve"], {"OTEL_TRAIN_TOKEN_FILE": "/dev/null"}, "must hold one line"),
+        (["serve", "--token-file=missing"], {}, "Cannot read the token file missing"),
+        (["serve", "--token-file="], {}, "empty"),
+        (["serve", "--file-sd=missing"], {}, "Cannot write to missing"),
         (["dump", "--dir=missing"], {}, "missing does not exist"),
         (["dump", "--dir", __file__], {}, "is a file"),
     ],

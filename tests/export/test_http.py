@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families as parse_openmetrics
 
+from otel_train.export.endpoint import Endpoint
 from otel_train.export.service import Service
 from otel_train.store.directory import StateDirectory
 from tests.support.fake_torch import GB
@@ -17,7 +18,7 @@ from tests.support.servers import assert_promtool_accepts
 
 @pytest.fixture
 def url(state):
-    service = Service(StateDirectory(state), "127.0.0.1", 0, retain=900)
+    service = Service(StateDirectory(state), Endpoint(host="127.0.0.1", port=0), retain=900)
     yield service.url
     service.close()
 
@@ -89,6 +90,15 @@ def test_a_directory_that_cannot_be_read_is_not_a_healthy_empty_scrape(url, stat
 
     with pytest.raises(urllib.error.HTTPError, match="503"):
         get(f"{url}/{route}")
+
+
+def test_health_fails_when_no_rank_file_can_be_used(url, state, start_run):
+    (state / "other.rank").write_text("not a rank file")
+    with pytest.raises(urllib.error.HTTPError, match="503"):
+        get(f"{url}/healthz")
+
+    start_run()
+    assert get(f"{url}/healthz")[1] == b"ok, but skipping rank files: 1 damaged\n"
 
 
 def test_more_than_2000_runs_are_all_served(url, processes):

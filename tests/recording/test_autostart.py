@@ -72,11 +72,12 @@ def test_the_exporter_ends_some_time_after_its_last_rank(processes, state, autos
     exporter = processes.python("""
         from otel_train import settings
         from otel_train.export.detached import DetachedExporter
+        from otel_train.export.endpoint import Endpoint
         from otel_train.export.exporter import StopSignals
         from otel_train.store import presence
         from otel_train.store.directory import StateDirectory
         lock = presence.take_exporter_lock(StateDirectory())
-        DetachedExporter(StateDirectory(), *settings.listen_address(), lock, 'a').run(StopSignals(), idle_seconds=3)
+        DetachedExporter(StateDirectory(), Endpoint.from_environment(*settings.listen_address()), lock, 'a').run(StopSignals(), idle_seconds=3)
     """)
     with pytest.raises(subprocess.TimeoutExpired):
         exporter.wait(5)

@@ -34,6 +34,27 @@ def test_an_unusable_directory_costs_one_warning(processes, state, autostart_url
     assert "OTEL_TRAIN_DIR" in warning
 
 
+def test_a_rank_clears_expired_ranks_from_a_full_directory(processes, state):
+    state.mkdir()
+    script = """
+        from otel_train.store.clock import Clock
+        from otel_train.store.directory import StateDirectory
+        from otel_train.store.scanner import Scanner
+        now, Run._clock = Run._clock, Clock(wall=lambda: time.time() - 3600)
+        for trial in range(5):
+            Run("old").close()
+        Run._clock = now
+        run = Run("new")
+        while "new" not in (names := [rank.attempt.key.run for rank in Scanner(StateDirectory()).scan().ranks]):
+            time.sleep(0.1)
+        print(*names)
+    """
+    job = processes.python(script, prefix=in_namespaces("mount -t tmpfs -o size=128k none state", "--mount"))
+
+    assert job.finish() == "new\n"
+    assert "No space left" in job.log
+
+
 def test_a_file_in_place_of_the_directory_costs_one_warning_until_it_goes(processes, state, scrape):
     state.touch()
     job = processes.paused("Run().step(1.5); pause()")

@@ -70,6 +70,9 @@ class Prometheus:
         assert len(values) == len(result), result
         return values
 
+    def firing(self):
+        return [series["metric"] for series in self.query('ALERTS{alertstate="firing"}')]
+
     def rule_errors(self):
         rules = [rule for group in self.get("rules")["groups"] for rule in group["rules"]]
         assert rules

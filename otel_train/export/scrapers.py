@@ -1,0 +1,34 @@
+"""Which ranks' ends each scraper has seen, so that the exporter knows when it may go."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+
+from otel_train import catalog
+from otel_train.store.records import Attempt
+from otel_train.store.scanner import Scan
+
+# Longer than Prometheus's default interval of a minute.
+_FORGET_SECONDS = 70.0
+_MAX_SCRAPERS = 16
+
+
+class Scrapers:
+    """Prometheus often runs in pairs, and the one that missed the end would report a lost rank."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._seen: dict[Hashable, tuple[float, frozenset[Attempt]]] = {}
+
+    def note(self, scraper: Hashable, scan: Scan) -> None:
+        ends = frozenset(rank.attempt for rank in scan.ranks if rank.state != catalog.RUNNING)
+        with self._lock:
+            others = [item for item in self._seen.items() if item[0] != scraper][1 - _MAX_SCRAPERS :]
+            self._seen = {name: seen for name, seen in others if scan.time - seen[0] < _FORGET_SECONDS}
+            self._seen[scraper] = (scan.time, ends)
+
+    def have_seen_the_end(self, scan: Scan) -> bool:
+        with self._lock:
+            views = [ends for _, ends in self._seen.values()] or [frozenset()]
+        return all(rank.attempt in ends for rank in scan.ranks for ends in views)

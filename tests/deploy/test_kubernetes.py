@@ -1,0 +1,249 @@
+"""The chart and the examples on a real API server, and their containers as real processes."""
+
+import copy
+import json
+import signal
+
+import pytest
+import yaml
+
+from tests.support.kubernetes import CHART, IMAGE, ApiServer, kustomize, objects_in, only, pod_from
+from tests.support.metrics import Metrics
+from tests.support.pod import Pod, signal_container
+from tests.support.servers import Prometheus
+from tests.support.system import ROOT, Processes, wait_for
+
+EXAMPLES = ROOT / "examples/kubernetes"
+REPLICAS = yaml.safe_load((EXAMPLES / "pytorchjob.yaml").read_text())["spec"]["pytorchReplicaSpecs"]
+LABELLED = pod_from(REPLICAS["Master"]["template"])
+WITHOUT_OPERATOR = ("--set=podMonitor.enabled=false", "--set=prometheusRule.enabled=false")
+
+
+@pytest.fixture(scope="module")
+def api(image, network, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kubernetes")
+    processes = Processes(folder)
+    try:
+        api = ApiServer(processes, folder)
+        for name in ("monitoring", "team"):
+            api.add_namespace(name)
+        api.add_namespace("anything", "privileged")
+        install(api)
+        wait_for(lambda: sidecar_of(api.admit("team", LABELLED)))
+        yield api
+    finally:
+        processes.end_all()
+
+
+def install(api, *options):
+    api.helm(
+        "upgrade", "--install", "otel-train", CHART, "-n", "monitoring", f"--set={IMAGE}", *WITHOUT_OPERATOR, *options
+    )
+
+
+def sidecar_of(pod):
+    return next((one for one in pod["spec"].get("initContainers", []) if one["name"] == "otel-train"), None)
+
+
+def changed(pod, container=None, **spec):
+    pod = copy.deepcopy(pod)
+    pod["spec"] |= spec
+    pod["spec"]["containers"][0] |= container or {}
+    return pod
+
+
+def test_the_built_in_objects_are_accepted_under_restricted_with_no_warning(api):
+    everything = (IMAGE, "alerts.engine=grafana", "networkPolicy.enabled=true", "networkPolicy.namespaces={monitoring}")
+    options = [*WITHOUT_OPERATOR, *(f"--set={value}" for value in everything), "--dry-run=server"]
+    chart = objects_in(api.helm("template", "second", CHART, "-n", "monitoring", *options))
+    assert {"NetworkPolicy", "MutatingAdmissionPolicy"} <= {one["kind"] for one in chart}
+    pods = [pod_from(replica["template"]) for replica in REPLICAS.values()]
+
+    items = [*chart, *pods, *kustomize(EXAMPLES / "indexed-job"), *kustomize(EXAMPLES / "prometheus")]
+    create = ("create", "-n", "monitoring", "--dry-run=server", "--warnings-as-errors", "--output=name", "--filename=-")
+    assert len(api.kubectl(*create, input="".join(map(json.dumps, items))).stdout.split()) == len(items)
+
+    job = only(items, "Job")
+    del job["spec"]["template"]["spec"]["initContainers"][0]["securityContext"]["capabilities"]
+    with pytest.raises(AssertionError, match="would violate PodSecurity"):
+        api.admit("team", job)
+
+
+def test_the_policy_injects_the_same_sidecar_as_the_component_and_only_once(api):
+    by_component = api.admit("team", pod_from(only(kustomize(EXAMPLES / "indexed-job"), "Job")["spec"]["template"]))
+    by_policy = api.admit("team", LABELLED)
+
+    def ours(pod):
+        (trainer,), (sidecar,) = pod["spec"]["containers"], copy.deepcopy(pod["spec"]["initContainers"])
+        lists = (pod["spec"]["volumes"], trainer["volumeMounts"], sidecar.pop("volumeMounts"))
+        variables = [one for one in trainer["env"] if "value" in one]
+        return sidecar, variables, [[one for one in items if one["name"] == "otel-train"] for items in lists]
+
+    assert ours(by_policy) == ours(by_component)
+    sidecar = sidecar_of(by_policy)
+    assert (sidecar["restartPolicy"], sidecar["securityContext"]["readOnlyRootFilesystem"]) == ("Always", True)
+    assert not [field for field in sidecar if field.endswith("Probe")]
+
+
+def test_injection_keeps_what_the_pod_has_and_its_class_of_service(api):
+    size = {"resources": {"limits": {"cpu": "8", "memory": "8Gi"}}}
+    mount = {"name": "data", "mountPath": "/data"}
+    first = {"name": "first", "image": "a", "env": [{"name": "A", "value": "1"}], "volumeMounts": [mount], **size}
+    spec = {
+        "containers": [first, {"name": "second", "image": "b", **size}],
+        "initContainers": [{"name": "download", "image": "c", **size}],
+        "volumes": [{"name": "data", "emptyDir": {}}],
+        "automountServiceAccountToken": False,
+    }
+    pod = api.admit("anything", {**LABELLED, "spec": spec})
+
+    def names(items):
+        return [item["name"] for item in items]
+
+    assert [(names(one["env"]), names(one["volumeMounts"])) for one in pod["spec"]["containers"]] == [
+        (["A", "OTEL_TRAIN_DIR", "OTEL_TRAIN_SERVE"], ["data", "otel-train"]),
+        (["OTEL_TRAIN_DIR", "OTEL_TRAIN_SERVE"], ["otel-train"]),
+    ]
+    assert names(pod["spec"]["initContainers"]) == ["download", "otel-train"]
+    assert pod["status"]["qosClass"] == "Guaranteed"
+
+
+def mounting(path, **mount):
+    container = {"volumeMounts": [{"name": "own", "mountPath": path, **mount}]}
+    return changed(LABELLED, container, volumes=[{"name": "own", "emptyDir": {}}])
+
+
+LEFT_ALONE = {
+    "no label": {**LABELLED, "metadata": {"name": "job"}},
+    "our container's name": changed(LABELLED, {"name": "otel-train"}),
+    "our volume's name": changed(LABELLED, volumes=[{"name": "otel-train", "emptyDir": {}}]),
+    "our path": mounting("/run/otel-train"),
+    "a read-only /run": mounting("/run", readOnly=True),
+    "our port": changed(LABELLED, {"ports": [{"containerPort": 9464}]}),
+    "the host's network": changed(LABELLED, hostNetwork=True),
+    "pod-level resources": changed(LABELLED, resources={"limits": {"memory": "64Mi"}}),
+    "Windows": changed(LABELLED, nodeSelector={"kubernetes.io/os": "windows"}),
+}
+
+
+@pytest.mark.parametrize("pod", LEFT_ALONE.values(), ids=LEFT_ALONE)
+def test_a_pod_that_the_sidecar_could_break_is_admitted_unchanged(api, pod):
+    admitted = api.admit("anything", pod)
+
+    assert sidecar_of(admitted) is None
+    assert "env" not in admitted["spec"]["containers"][0]
+
+
+def test_values_reach_the_sidecar_as_text_and_a_failing_policy_blocks_no_pod(api, tmp_path):
+    text = 'a="b\\n",c=<损失> 🙂\n{{ x }}'
+    values = {"sidecar": {"env": {"OTEL_RESOURCE_ATTRIBUTES": text}, "runAsUser": None, "linger": 7, "cpu": 1}}
+    (tmp_path / "values.json").write_text(json.dumps(values, ensure_ascii=False))
+    try:
+        install(api, f"--values={tmp_path / 'values.json'}")
+        sidecar = wait_for(lambda: "env" in (found := sidecar_of(api.admit("team", LABELLED)) or {}) and found)
+        assert sidecar["env"] == [{"name": "OTEL_RESOURCE_ATTRIBUTES", "value": text}]
+        assert (sidecar["args"][-1], sidecar["resources"]["limits"]["cpu"]) == ("--linger=7", "1")
+        assert "runAsUser" not in sidecar["securityContext"]
+
+        failing = [{"op": "replace", "path": "/spec/variables/0/expression", "value": "[string(1 / 0)]"}]
+        api.kubectl("patch", "mutatingadmissionpolicy/otel-train", "--type=json", "-p", json.dumps(failing))
+        wait_for(lambda: not sidecar_of(api.admit("team", LABELLED)))
+    finally:
+        install(api, "--force-conflicts")
+        wait_for(lambda: sidecar_of(api.admit("team", LABELLED)))
+
+
+def test_the_image_has_no_torch_and_its_user_is_the_manifests(api, image):
+    assert not list(image.folder.glob("opt/lib/*/site-packages/torch*"))
+    sidecar = sidecar_of(api.admit("team", LABELLED))
+    assert (image.uid, image.arguments) == (sidecar["securityContext"]["runAsUser"], sidecar["args"][:-1])
+
+
+@pytest.fixture
+def start_pod(api, processes, network, image):
+    def start_pod(manifest):
+        pod = Pod(processes, network, api.create("team", manifest), image)
+        api.mark_running(pod.manifest, pod.host.address)
+        return pod
+
+    yield start_pod
+    api.kubectl("delete", "pods", "--all", "-n", "team", "--force")
+
+
+@pytest.fixture
+def prometheus(api, processes, tmp_path):
+    """The example's configuration, rules and permissions. Only the way to the API server is added."""
+    api.kubectl("apply", "--kustomize", EXAMPLES / "prometheus", "--server-side")
+    token = api.kubectl("create", "token", "otel-train-prometheus", "-n", "monitoring").stdout
+    files = {name: text for one in kustomize(EXAMPLES / "prometheus") for name, text in one.get("data", {}).items()}
+    (tmp_path / "rules.yml").write_text(files["rules.yml"])
+    config = yaml.safe_load(files["prometheus.yml"].replace("/etc/otel-train", str(tmp_path)))
+    config["scrape_configs"][0]["kubernetes_sd_configs"][0]["kubeconfig_file"] = str(api.kubeconfig("reader", token))
+    return Prometheus(processes, tmp_path, config, program=ROOT / ".tools/conda/bin/prometheus")
+
+
+def test_a_job_that_runs_out_of_memory_after_3_seconds_alerts_and_its_sidecar_exits_in_time(prometheus, start_pod):
+    pod = start_pod(LABELLED)
+    sidecar = pod.start_sidecar()
+    trainer = pod.run_python(
+        "import time, torch\nwith Run('brief'):\n time.sleep(3)\n torch.empty(2**60, dtype=torch.int8)"
+    )
+    trainer.finish(1)
+    signal_container(sidecar)
+
+    assert sidecar.wait(pod.manifest["spec"]["terminationGracePeriodSeconds"]) == 0, sidecar.log
+    (alert,) = wait_for(prometheus.firing)
+    wanted = {"alertname": "TrainingRankFailed", "run": "brief", "reason": "oom", "namespace": "team", "pod": "job"}
+    assert wanted.items() <= alert.items()
+
+
+def test_torchrun_on_two_nodes_is_one_run(api, prometheus, start_pod):
+    job = api.admit("team", only(kustomize(EXAMPLES / "indexed-job"), "Job"))
+    pods = [start_pod(pod_from(job["spec"]["template"], f"example-{index}")) for index in range(2)]
+    hosts = {"example-0.example": pods[0].host.address}
+    for index, pod in enumerate(pods):
+        pod.start_sidecar()
+        pod.start_trainer(hosts=hosts, JOB_COMPLETION_INDEX=index, GLOO_SOCKET_IFNAME="eth0")
+
+    wait_for(lambda: len(prometheus.query("training_step > 5")) == 4, 150)
+    ranks = [series["metric"] for series in prometheus.query("training_rank_info")]
+    assert {(rank["run"], rank["run_id"], rank["world_size"]) for rank in ranks} == {
+        ("example", job["metadata"]["uid"], "4")
+    }
+    places = {"0": "example-0", "1": "example-0", "2": "example-1", "3": "example-1"}
+    assert {rank["rank"]: rank["pod"] for rank in ranks} == places
+    (run,) = wait_for(lambda: prometheus.query('run:training_rank_state:sum{state="running"} == 4'))
+    assert (run["metric"]["run"], prometheus.firing()) == ("example", [])
+
+
+def test_either_container_may_start_first_and_restart(start_pod):
+    pod = start_pod(LABELLED)
+
+    def start_trainer(loss):
+        trainer = pod.run_python(f"run = Run('job', run_id='a'); run.step({loss}); print('ready'); input()")
+        trainer.line()
+        return trainer
+
+    def scrape():
+        metrics = wait_for(lambda: Metrics.fetch(pod.url))
+        return (
+            metrics.state(),
+            metrics.value("training_loss"),
+            metrics.value("training_failures_total", reason="killed"),
+        )
+
+    trainer, sidecar = start_trainer(1.5), pod.start_sidecar()
+    assert scrape() == ("running", 1.5, 0)
+
+    for container in (sidecar, trainer):
+        signal_container(container, signal.SIGKILL)
+        container.wait()
+    sidecar = pod.start_sidecar()
+    assert scrape() == ("killed", 1.5, 1)
+
+    trainer = start_trainer(2.5)
+    assert scrape() == ("running", 2.5, 1)
+    trainer.go_on()
+    assert (trainer.finish(), trainer.log, scrape()[0]) == ("", "", "complete")
+    signal_container(sidecar)
+    assert sidecar.wait(30) == 0
