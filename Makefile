@@ -34,6 +34,7 @@ drill: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/step_overhead.py
+	$(BIN)/python -m benchmarks.sidecar_footprint
 
 clean:
 	rm -rf $(VENV) .venv-frameworks .tools

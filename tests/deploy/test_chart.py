@@ -54,14 +54,14 @@ def test_the_pod_monitor_selects_the_sidecars_port():
 
 
 def test_with_grafana_as_the_engine_prometheus_only_records():
-    objects = render("alerts.engine=grafana", "grafana.dataSourceUid=123", "alerts.runbookUrl=https://example.com/r")
+    objects = render("alerts.engine=grafana", "grafana.dataSourceUid=mimir", "alerts.runbookUrl=https://example.com/r")
 
     recording = [group for group in GROUPS if all("record" in rule for rule in group["rules"])]
     assert only(objects, "PrometheusRule")["spec"]["groups"] == recording != []
     (text,) = loaded_by_grafana(objects, "grafana_alert").values()
     rules = [rule for group in yaml.safe_load(text)["groups"] for rule in group["rules"]]
     assert [rule["data"][0]["model"] for rule in rules] == [rule["data"][0]["model"] for rule in GRAFANA_ALERTS]
-    assert {rule["data"][0]["datasourceUid"] for rule in rules} == {"123"}
+    assert {rule["data"][0]["datasourceUid"] for rule in rules} == {"mimir"}
     assert {rule["annotations"]["runbook_url"].partition("#")[0] for rule in rules} == {"https://example.com/r"}
 
 

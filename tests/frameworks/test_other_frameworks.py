@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.system import in_namespaces
+from tests.support.system import ROOT, in_namespaces
 
 PROGRAMS = Path(sys.executable).parent
 
@@ -74,19 +74,16 @@ def test_a_real_launchers_ranks_form_one_run(processes, scrape, offline, launche
     assert_one_run_of_two_ranks(scrape(), launcher, "train")
 
 
-def test_ray_train_workers_form_one_run(processes, scrape, offline, tmp_path):
-    script = f"""
-        import ray, ray.train.torch
-        def train():
-            with Run() as run:
-                run.step(1.0)
-        ray.init(num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1")
-        ray.train.torch.TorchTrainer(
-            train,
-            scaling_config=ray.train.ScalingConfig(num_workers=2),
-            run_config=ray.train.RunConfig(name="tuning", storage_path="{tmp_path}"),
-        ).fit()
-    """
-    processes.python(script, {"RAY_USAGE_STATS_ENABLED": 0}, prefix=offline).finish()
+def test_the_ray_example_is_one_run_whose_ranks_are_rays(processes, scrape, offline, tmp_path):
+    env = {
+        "RAY_USAGE_STATS_ENABLED": 0,
+        "RAY_ADDRESS": "local",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+        "HOME": tmp_path,
+    }
+    processes.start(*offline, sys.executable, ROOT / "examples/ray_train.py", "--steps=50", env=env).finish()
 
-    assert_one_run_of_two_ranks(scrape(), "ray", "tuning")
+    metrics = scrape()
+    assert_one_run_of_two_ranks(metrics, "ray", "ray-example")
+    assert metrics.by("rank", "training_value", name="ray_world_rank") == {"0": 0, "1": 1}
+    assert metrics.by("rank", "training_step") == {"0": 50, "1": 50}

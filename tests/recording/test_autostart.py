@@ -77,7 +77,8 @@ def test_the_exporter_ends_some_time_after_its_last_rank(processes, state, autos
         from otel_train.store import presence
         from otel_train.store.directory import StateDirectory
         lock = presence.take_exporter_lock(StateDirectory())
-        DetachedExporter(StateDirectory(), Endpoint.from_environment(*settings.listen_address()), lock, 'a').run(StopSignals(), idle_seconds=3)
+        endpoint = Endpoint.from_environment(*settings.listen_address())
+        DetachedExporter(StateDirectory(), endpoint, lock, 'a').run(StopSignals(), idle_seconds=3)
     """)
     with pytest.raises(subprocess.TimeoutExpired):
         exporter.wait(5)

@@ -1,4 +1,4 @@
-"""deploy/Dockerfile's steps, run without a container engine: its paths move into a folder, and its base is this host."""
+"""deploy/Dockerfile's steps without a container engine: its paths move into a folder, and its base is this host."""
 
 import json
 import os

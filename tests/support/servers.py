@@ -28,10 +28,11 @@ def _targets(*ports):
 
 
 class Prometheus:
-    def __init__(self, processes, folder, config, program="prometheus"):
+    def __init__(self, processes, folder, config, program="prometheus", prefix=()):
         (folder / "prometheus.yml").write_text(json.dumps(config))
         self._address = f"127.0.0.1:{free_port()}"
         processes.start(
+            *prefix,
             program,
             f"--config.file={folder / 'prometheus.yml'}",
             f"--storage.tsdb.path={folder / 'tsdb'}",

@@ -1,0 +1,42 @@
+import pytest
+import yaml
+
+from tests.support.servers import RULE_FILE, Prometheus
+from tests.support.slurm import Slurm
+from tests.support.system import ROOT, wait_for
+
+DAEMON, NOBODY = 1, 65534
+
+
+@pytest.mark.timeout(400)
+def test_two_users_jobs_on_the_same_nodes_are_scraped_to_their_ends(processes, network, tmp_path):
+    slurm = Slurm(processes, network, tmp_path)
+    targets = tmp_path / "targets"
+    targets.mkdir()
+    targets.chmod(0o1777)
+    scraping = (ROOT / "deploy/slurm/prometheus.yml").read_text().replace("/shared/otel-train/targets", str(targets))
+    config = {**yaml.safe_load(scraping), "rule_files": [str(RULE_FILE)]}
+    prometheus = Prometheus(processes, tmp_path, config, prefix=slurm.machine())
+
+    def submit(user, steps):
+        options = ("--parsable", f"--output={tmp_path}/%j.log", f"--export=ALL,OTEL_TRAIN_FILE_SD={targets}")
+        return slurm.run(user, "sbatch", *options, "deploy/slurm/train.sbatch", f"--steps={steps}")
+
+    def last_states(job):
+        result = prometheus.query(f'last_over_time(training_rank_state{{run="example", run_id="{job}"}}[5m]) == 1')
+        return sorted((one["rank"], one["state"]) for one in (series["metric"] for series in result))
+
+    endless = submit(DAEMON, 10**8)
+    wait_for(lambda: len(prometheus.query("training_step > 0")) == 2, 120)
+    brief = submit(NOBODY, 20)
+    wait_for(lambda: sorted(path.stat().st_uid for path in targets.iterdir()) == [DAEMON] * 2 + [NOBODY] * 2)
+    wait_for(lambda: last_states(brief) == [("0", "complete"), ("1", "complete")], 120)
+    assert last_states(endless) == [("0", "running"), ("1", "running")]
+    places = prometheus.query("last_over_time(training_rank_info[5m])")
+    assert sorted(series["metric"]["instance"].partition(":")[0] for series in places) == ["node1"] * 2 + ["node2"] * 2
+
+    slurm.run(DAEMON, "scancel", endless)
+    wait_for(lambda: last_states(endless) == [("0", "terminated"), ("1", "terminated")], 60)
+    wait_for(lambda: not list(targets.iterdir()) and not slurm.run(0, "squeue", "--noheader"), 60)
+    assert "JobState=COMPLETED" in slurm.run(0, "scontrol", "show", "job", brief)
+    assert prometheus.firing() == []
