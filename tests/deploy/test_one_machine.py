@@ -38,7 +38,7 @@ def test_grafana_finds_its_dashboards_and_data_source():
 
 
 def test_systemd_accepts_the_unit(tmp_path):
-    unit = tmp_path / "otel-train@nobody.service"
+    unit = tmp_path / "otel-train@daemon.service"
     unit.write_text(UNIT.read_text().replace("/opt/otel-train/bin", str(Path(sys.executable).parent)))
 
     assert run("systemd-analyze", "verify", unit).stderr == ""
