@@ -3,10 +3,12 @@
 ARG BASE=python:3.11-slim
 
 FROM $BASE AS build
+# Add tensorboard to follow event files.
+ARG EXTRAS=otlp
 COPY LICENSE README.md pyproject.toml requirements/dev.txt /tmp/source/
 COPY otel_train /tmp/source/otel_train
 RUN python -m venv /opt/otel-train \
- && /opt/otel-train/bin/pip install --no-cache-dir --constraint /tmp/source/dev.txt "/tmp/source[otlp]" \
+ && /opt/otel-train/bin/pip install --no-cache-dir --constraint /tmp/source/dev.txt "/tmp/source[$EXTRAS]" \
  && /opt/otel-train/bin/pip uninstall --yes pip setuptools
 
 FROM $BASE

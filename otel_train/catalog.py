@@ -138,6 +138,11 @@ GRADIENT_NORM = Metric("training.gradient_norm", GAUGE, "The last gradient norm,
 NONFINITE_GRADIENTS = Metric(
     "training.nonfinite_gradients", COUNTER, "Gradient norms that were NaN or infinite. Routine under fp16."
 )
+NONFINITE_GRADIENT_STREAK = Metric(
+    "training.nonfinite_gradients.streak",
+    GAUGE,
+    "Training steps for which the gradient norm has now been NaN or infinite.",
+)
 VALUE = Metric("training.value", GAUGE, "Any other number, under its given name.", labels=("phase", "name"))
 
 # Throughput
@@ -239,8 +244,17 @@ FILES_SKIPPED = Metric(
     "Rank files that the exporter is skipping: damaged, newer (in format) or unreadable.",
     labels=("reason",),
 )
+LOG_FILES = Metric(
+    "otel_train.log.files", GAUGE, "Logs that are followed: read, unrecognised so far, or skipped.", labels=("status",)
+)
+LOG_LINES = Metric(
+    "otel_train.log.lines",
+    COUNTER,
+    "Lines, rows and events of logs: recognised, other, too_long or damaged.",
+    labels=("outcome",),
+)
 
 # These describe the exporter, so they carry no run or rank.
-EXPORTER_METRICS = (BUILD_INFO, FILES_SKIPPED)
+EXPORTER_METRICS = (BUILD_INFO, FILES_SKIPPED, LOG_FILES, LOG_LINES)
 
 METRICS: dict[str, Metric] = {m.name: m for m in list(globals().values()) if isinstance(m, Metric)}

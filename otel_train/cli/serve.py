@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import click
 
 from otel_train.cli import options
+from otel_train.cli.log_options import log_options
 from otel_train.export.endpoint import Endpoint
 from otel_train.export.exporter import StopSignals, log_to_stderr
 from otel_train.export.otlp import OtlpSetupError
@@ -15,20 +18,40 @@ from otel_train.export.service import Service
 from otel_train.listening import ListenError
 from otel_train.store.directory import StateDirectory
 
+if TYPE_CHECKING:
+    from otel_train.logs.follower import Follower
+    from otel_train.logs.logbook import LogOptions
+
 logger = logging.getLogger("otel_train")
 
 _TIDY_SECONDS = 5.0
 
 
 @click.command()
+@click.option(
+    "--follow", "patterns", metavar="GLOB", multiple=True, help="Export the logs that match. Quote it. May be repeated."
+)
 @options.directory
 @options.endpoint
 @options.linger
 @options.retain
-def serve(directory: StateDirectory, endpoint: Endpoint, linger: float, retain: float) -> None:
+@log_options
+def serve(
+    patterns: tuple[str, ...],
+    directory: StateDirectory,
+    endpoint: Endpoint,
+    linger: float,
+    retain: float,
+    log_options: Callable[[], LogOptions],
+) -> None:
     """Serve this node's ranks until signalled, and push them if an OTLP endpoint is set."""
     signals = StopSignals()
+    log_to_stderr()
+    follower = _follow(patterns, directory, log_options(), retain) if patterns else None
     service = start_service(directory, endpoint, retain)
+    click.get_current_context().call_on_close(service.close)
+    if follower:
+        service.scanner.own_samples = follower.own_samples
     logger.info("Serving %s at %s/metrics", directory.path, service.url)
     next_tidy = 0.0
     while not signals.count:
@@ -37,8 +60,22 @@ def serve(directory: StateDirectory, endpoint: Endpoint, linger: float, retain: 
             next_tidy = time.monotonic() + min(_TIDY_SECONDS, retain)
             service.tidy()
         signals.wait(0.5)
+    if follower:
+        follower.poll(ending=True)
     service.linger(linger, signals)
-    service.close()
+
+
+def _follow(patterns: tuple[str, ...], directory: StateDirectory, log_options: LogOptions, retain: float) -> Follower:
+    from otel_train.logs.follower import Follower
+    from otel_train.logs.record import LogError
+
+    try:
+        follower = Follower(patterns, directory, log_options, retain)
+    except LogError as error:
+        raise click.ClickException(str(error)) from error
+    click.get_current_context().call_on_close(follower.close)
+    follower.start()
+    return follower
 
 
 def start_service(directory: StateDirectory, endpoint: Endpoint, retain: float) -> Service:

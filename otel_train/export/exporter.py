@@ -50,7 +50,7 @@ class StopSignals:
 
 class Exporter:
     def __init__(self, directory: StateDirectory, retain: float) -> None:
-        self._scanner = Scanner(directory, retain)
+        self.scanner = Scanner(directory, retain)
         self._resource = exporter_resource(directory)
         self._history = History()
         self._server: MetricsServer | None = None
@@ -63,7 +63,7 @@ class Exporter:
     def listen(self, endpoint: Endpoint) -> None:
         access, listener = Access(endpoint), listen(endpoint.host, endpoint.port)
         reader = PrometheusReader(self._resource)
-        server = MetricsServer(listener, access, self._scanner, reader, self._history, self._scrapers)
+        server = MetricsServer(listener, access, self.scanner, reader, self._history, self._scrapers)
         address = server.address(endpoint.advertise_host)
         try:
             self._target_file = TargetFile(endpoint.file_sd, address, access.scheme) if endpoint.file_sd else None
@@ -74,14 +74,14 @@ class Exporter:
 
     def start_otlp(self) -> None:
         if otlp_wanted():
-            self._push = OtlpPush(self._scanner, self._resource)
+            self._push = OtlpPush(self.scanner, self._resource)
 
     def tidy(self) -> Scan | None:
         """Remove expired ranks and extend the others' curves. Returns None if the directory cannot be read."""
         if self._target_file:
             self._target_file.restore()
         try:
-            scan = self._scanner.scan(remove_expired=True)
+            scan = self.scanner.scan(remove_expired=True)
         except OSError as error:
             if str(error) != self._problem:
                 logger.warning("Cannot read the state directory: %s", error)

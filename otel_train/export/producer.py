@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ from otel_train.store.scanner import Scan, Scanner
 from otel_train.version import __version__
 
 _SCOPE = InstrumentationScope("otel_train", __version__)
+_STARTED = time.time()
 _CUMULATIVE = otel.AggregationTemporality.CUMULATIVE
 
 
@@ -56,6 +58,8 @@ def to_otel(scan: Scan) -> list[otel.ScopeMetrics]:
     families.add(catalog.BUILD_INFO, {"version": __version__}, 1.0, scan.time)
     for reason, count in scan.skipped.items():
         families.add(catalog.FILES_SKIPPED, {"reason": reason}, float(count), scan.time)
+    for metric, own_labels, value in scan.own_samples:
+        families.add(metric, own_labels, value, _STARTED)
     for rank in scan.ranks:
         rank_labels, since = rank.attempt.key.labels, rank.attempt.counting_since
         for (name, labels), sample in rank.samples.items():

@@ -84,7 +84,7 @@ class _Values:
         return sum(numbers) if numbers else None
 
     def fullest_gpu(self) -> str | None:
-        peaks = {labels["gpu"]: peak for labels, peak in self._series.get(catalog.GPU_ALLOCATED_PEAK.name, ())}
+        peaks = {labels.get("gpu"): peak for labels, peak in self._series.get(catalog.GPU_ALLOCATED_PEAK.name, ())}
         return max(peaks, key=lambda gpu: peaks[gpu] / (self.total(catalog.GPU_LIMIT, gpu=gpu) or 1), default=None)
 
     def labels(self, metric: Metric) -> dict[str, str]:
@@ -102,8 +102,9 @@ def _problems(rank: Snapshot, values: _Values) -> list[str]:
 
     nonfinite_at = values.total(catalog.LAST_NONFINITE_TIME)
     if nonfinite_at and rank.heartbeat - nonfinite_at < _NONFINITE_IS_NEWS_SECONDS:
-        step, after = divmod(values.total(catalog.NONFINITE_ONSET_STEP) or 0, 1)
-        problems.append(f"loss not finite {'after' if after else 'at'} step {step:.0f}")
+        onset = values.total(catalog.NONFINITE_ONSET_STEP)
+        when = "" if onset is None else f" {'after' if onset % 1 else 'at'} step {onset // 1:.0f}"
+        problems.append(f"loss not finite{when}")
     return problems
 
 

@@ -54,13 +54,13 @@ def ending_of(error: BaseException | None) -> Ending:
     return Ending(catalog.FAILED, _reason(error), kind, message, isinstance(error, SystemExit))
 
 
+def reason_in(text: str) -> str | None:
+    return next((reason for reason, pattern in _REASONS.items() if re.search(pattern, text, re.IGNORECASE)), None)
+
+
 def _reason(error: BaseException) -> str:
-    for link in _chain(error):
-        text = f"{type(link).__name__}: {_message(link)[:10_000]}"
-        for reason, pattern in _REASONS.items():
-            if re.search(pattern, text, re.IGNORECASE):
-                return reason
-    return "exception"
+    texts = (f"{type(link).__name__}: {_message(link)[:10_000]}" for link in _chain(error))
+    return next(filter(None, map(reason_in, texts)), "exception")
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

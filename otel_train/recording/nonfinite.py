@@ -12,6 +12,11 @@ from otel_train.store.writer import RankWriter
 FINITE_LOSSES_THAT_END_A_BOUT = 10
 
 
+def onset_step(phase: str, step: float) -> float:
+    """An evaluation follows its training step, so a rank whose NaN came in that step was first."""
+    return step if phase == catalog.TRAIN else step + 0.5
+
+
 class NonFiniteLosses:
     def __init__(self, writer: RankWriter) -> None:
         self._writer = writer
@@ -27,8 +32,7 @@ class NonFiniteLosses:
         if slots[self._first_step] == UNSET:
             slots[self._first_step] = step
         if finite_losses - self._finite_losses_at_last >= FINITE_LOSSES_THAT_END_A_BOUT:
-            # An evaluation follows its training step, so a rank whose NaN came in that step was first.
-            slots[self._onset_step] = step if phase == catalog.TRAIN else step + 0.5
+            slots[self._onset_step] = onset_step(phase, step)
         self._finite_losses_at_last = finite_losses
         slots[self._last_step] = step
         slots[self._last_time] = now + slots[CLOCK_OFFSET]

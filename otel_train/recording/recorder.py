@@ -50,6 +50,7 @@ class Recorder:
         self.learning_rate_slot = writer.series(catalog.LEARNING_RATE)
         self.gradient_norm_slot = writer.series(catalog.GRADIENT_NORM)
         self._nonfinite_gradients = writer.series(catalog.NONFINITE_GRADIENTS)
+        self._gradient_streak = writer.series(catalog.NONFINITE_GRADIENT_STREAK)
         self.nonfinite = NonFiniteLosses(writer)
         self._durations = Histogram(writer, catalog.STEP_DURATION)
         self._peak_seconds = self.train.pace.add_window()
@@ -99,7 +100,7 @@ class Recorder:
         if phase.training:
             advance = self._move_on(step, seconds, timed)
             rated = timed and self.num_steps > self._options.warmup_steps
-            self._record_optimizer(epoch, learning_rate, gradient_norm)
+            self._record_optimizer(advance, epoch, learning_rate, gradient_norm)
         if loss is not None:
             # An evaluation that comes first, as after a resume, knows the step better than we do.
             at_step = step if not self.num_steps and step is not None and math.isfinite(step) else self._step
@@ -179,7 +180,9 @@ class Recorder:
         self._steps += advance
         return advance
 
-    def _record_optimizer(self, epoch: float | None, learning_rate: float | None, gradient_norm: float | None) -> None:
+    def _record_optimizer(
+        self, advance: float, epoch: float | None, learning_rate: float | None, gradient_norm: float | None
+    ) -> None:
         slots = self._writer.slots
         if epoch is not None and self._is_count(epoch, "epoch"):
             slots[self.epoch_slot] = epoch
@@ -187,8 +190,12 @@ class Recorder:
             slots[self.learning_rate_slot] = learning_rate
         if gradient_norm is not None:
             slots[self.gradient_norm_slot] = gradient_norm
-            if not math.isfinite(gradient_norm):
+            if math.isfinite(gradient_norm):
+                slots[self._gradient_streak] = 0.0
+            else:
                 slots[self._nonfinite_gradients] += 1.0
+                streak = slots[self._gradient_streak]
+                slots[self._gradient_streak] = streak + advance if streak > 0 else 1.0
 
     def _record_loss(self, phase: Phase, loss: float, step: float, now: float) -> None:
         slots = self._writer.slots

@@ -27,6 +27,10 @@ class NewerFormatError(Exception):
     """The file comes from a later release, whose format this one cannot know."""
 
 
+class AbandonedError(FileNotFoundError):
+    """The exporter that followed this rank's log is gone, which says nothing about the rank."""
+
+
 class Snapshot(NamedTuple):
     attempt: Attempt
     state: str
@@ -68,6 +72,8 @@ def _read(directory: StateDirectory, stem: str, descriptor: int, now: float) -> 
 
     # The lock comes first: a rank writes its final state and then lets go, so this order invents no kill.
     alive = locks.is_locked(directory, stem + LOCK_SUFFIX, 1 + attempt.number)
+    if attempt.from_log and not alive:
+        raise AbandonedError
     slots = _read_slots(descriptor, slot_bytes, alive)
     heartbeat = slots[layout.HEARTBEAT] + slots[layout.CLOCK_OFFSET]
     if not 0 < heartbeat < 2**33 or slots[layout.STATE] not in range(len(catalog.STATES)):
@@ -84,7 +90,7 @@ def _read(directory: StateDirectory, stem: str, descriptor: int, now: float) -> 
             _add_sample(snapshot, record, moment)
         elif isinstance(record, Metric):
             snapshot.metrics[record.name] = record
-    _add_state(snapshot)
+    add_state(snapshot)
     return snapshot
 
 
@@ -138,7 +144,7 @@ def _add_sample(snapshot: Snapshot, series: Series, moment: Moment) -> None:
     snapshot.samples[series.metric, series.labels] = sample
 
 
-def _add_state(snapshot: Snapshot) -> None:
+def add_state(snapshot: Snapshot) -> None:
     """What the rank could not write itself, because it may have died without warning."""
 
     def put(metric: Metric, labels: Labels, sample: float) -> None:
@@ -148,7 +154,7 @@ def _add_state(snapshot: Snapshot) -> None:
     for state in catalog.STATES:
         put(catalog.RANK_STATE, (("state", state),), float(state == snapshot.state))
     put(catalog.HEARTBEAT_TIME, (), snapshot.heartbeat)
-    if snapshot.state == catalog.KILLED:
+    if snapshot.state == catalog.KILLED and not snapshot.attempt.from_log:
         kills = snapshot.samples.get((catalog.FAILURES.name, _KILLED_REASON))
         put(catalog.FAILURES, _KILLED_REASON, kills + 1 if isinstance(kills, float) else 1.0)
         put(catalog.LAST_FAILURE_TIME, _KILLED_REASON, snapshot.heartbeat)

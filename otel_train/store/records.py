@@ -19,11 +19,11 @@ class Attempt(NamedTuple):
     key: RankKey
     number: int
     counting_since: float  # wall time at which the first attempt's counters were 0
+    from_log: bool = False  # written by an exporter that follows a log, and not by the rank
 
     def encode(self) -> bytes:
-        return encode_record(
-            {"type": "rank", **self.key._asdict(), "attempt": self.number, "since": self.counting_since}
-        )
+        record = {"type": "rank", **self.key._asdict(), "attempt": self.number, "since": self.counting_since}
+        return encode_record({**record, "from_log": True} if self.from_log else record)
 
 
 class Series(NamedTuple):
@@ -54,7 +54,7 @@ def _attempt(record: dict[str, Any]) -> Attempt:
     key = RankKey(_text(record["run"]), _text(record["run_id"]), int(record["rank"]))
     number, since = int(record["attempt"]), float(record["since"])
     _require(0 <= number < 2**31 and 0 <= since < 2**33, "the attempt is out of range")
-    return Attempt(key, number, since)
+    return Attempt(key, number, since, bool(record.get("from_log")))
 
 
 def _metric(record: dict[str, Any]) -> Metric | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 from otel_train import catalog, settings
@@ -19,11 +20,15 @@ logger = logging.getLogger("otel_train")
 
 _SKIP_REASONS = {DamagedFileError: "damaged", NewerFormatError: "newer", OSError: "unreadable"}
 
+# A figure about the exporter itself.
+OwnSample = tuple[catalog.Metric, dict[str, str], float]
+
 
 class Scan(NamedTuple):
     time: float
     ranks: list[Snapshot]
     skipped: dict[str, int]  # files, by reason
+    own_samples: tuple[OwnSample, ...] = ()
 
 
 class Scanner:
@@ -31,6 +36,7 @@ class Scanner:
         self, directory: StateDirectory, retain: float = settings.DEFAULT_RETAIN, clock: Clock = SYSTEM_CLOCK
     ) -> None:
         self.directory = directory
+        self.own_samples: Callable[[], tuple[OwnSample, ...]] = tuple
         self._retain = retain
         self._clock = clock
         self._lock = threading.Lock()
@@ -50,7 +56,7 @@ class Scanner:
                     # A sidecar may only have read access. The rank is no longer served either way.
                     with contextlib.suppress(OSError):
                         remove_ended(self.directory, rank)
-            return Scan(now, retained, skipped)
+            return Scan(now, retained, skipped, self.own_samples())
 
     def _read_all(self, now: float) -> tuple[list[Snapshot], dict[str, int]]:
         ranks = []

@@ -26,10 +26,11 @@ _OVERFLOW_SLOT = layout.SLOT_COUNT - 64
 
 
 class RankWriter:
-    def __init__(self, key: RankKey, wall_time: float, previous: Snapshot | None = None) -> None:
-        self.attempt = (
-            previous.attempt._replace(number=previous.attempt.number + 1) if previous else Attempt(key, 0, wall_time)
-        )
+    def __init__(
+        self, key: RankKey, wall_time: float, previous: Snapshot | None = None, *, from_log: bool = False
+    ) -> None:
+        number, since = (previous.attempt.number + 1, previous.attempt.counting_since) if previous else (0, wall_time)
+        self.attempt = Attempt(key, number, since, from_log)
         self.slots = memoryview(bytearray(layout.SLOT_COUNT * layout.SLOT_SIZE)).cast("d")
         self.full = False
         self._descriptor: int | None = None

@@ -17,10 +17,12 @@ class Image:
         text = text.replace("/tmp/source", f"{folder}/source").replace("/opt/otel-train", f"{folder}/opt")
         steps = [line.split(" ", 1) for line in text.splitlines() if line and not line.startswith("#")]
         allowed = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]
+        variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         for instruction, arguments in steps:
-            if instruction == "RUN":
-                path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-                subprocess.run(arguments, shell=True, check=True, env={**os.environ, "PATH": path}, umask=0o022)
+            if instruction == "ARG":
+                variables.update([arguments.split("=")])
+            elif instruction == "RUN":
+                subprocess.run(arguments, shell=True, check=True, env={**os.environ, **variables}, umask=0o022)
             elif instruction == "COPY" and not arguments.startswith("--from"):
                 *sources, destination = arguments.split()
                 assert set(sources) <= set(allowed), "the build context lacks these"

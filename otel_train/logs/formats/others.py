@@ -1,0 +1,31 @@
+"""Formats that differ from the general one in a detail or two."""
+
+from otel_train.logs import record as role
+from otel_train.logs.formats.format import Format
+
+HUGGING_FACE = Format(
+    name="hugging-face",
+    lines=r"\{'\w*(loss|runtime)': .*'epoch': ",
+    # The closing line's loss and rates are means over the whole run.
+    rewrites={r"\{'train_runtime'.*": ""},
+    finished=r"\{'train_runtime': ",
+    steps_in_bar=True,
+    steps_span_epochs=True,
+)
+
+TORCHTITAN = Format(
+    name="torchtitan",
+    lines=r"\bmemory: +#GiB\(#%\)",
+    keys={"memory": role.GPU_CACHE_PEAK},
+    settings={r"\btotal steps (#) \(warmup": role.TOTAL_STEPS},
+    placeholder_loss=-1.0,  # on all pipeline stages but the last
+)
+
+KERAS = Format(
+    name="keras",
+    lines=r"^ *#/(#|Unknown) (- #s |[━\[]|.{0,40}/step)",
+    rewrites={r"^ *(#/#|#)(/Unknown)? (━+|\[[=>.]*\])?": r"batch: \1, ", r"ETA: \S+": ""},
+    finished=r"^Epoch #: early stopping",
+    first_epoch=1,
+    redraws=True,
+)

@@ -1,0 +1,14 @@
+"""SentencePiece's unigram and BPE trainers."""
+
+from otel_train.logs import record as role
+from otel_train.logs.formats.format import Format
+
+FORMAT = Format(
+    name="sentencepiece",
+    lines=r"\bEM sub_iter=|\b(Added|Merged): freq=",
+    # A piece is text from the corpus, and can be anything.
+    rewrites={r"\bpiece=(?!#$).*|(?<= )piece=.*": "", r"(freq=# )size=": r"\1merges="},
+    keys={"obj": role.LOSS, "size": "candidate_pieces", "merges": role.DONE},
+    settings={r"^  vocab_size: (#)$": role.TOTAL},
+    finished=r"\bSaving vocabs: ",
+)

@@ -1,0 +1,122 @@
+"""The ranks of one job. A log often fails to say whose end it tells of, so that is decided here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from otel_train import catalog
+from otel_train.logs import record as role
+from otel_train.logs.origins import Origin
+from otel_train.logs.ranks.rank import LoggedRank
+from otel_train.logs.record import Record
+
+MAX_RANKS = 1024
+# How long an error waits for its launcher's account, and for lines that show that training goes on.
+SETTLE_SECONDS = 3.0
+# Ranks that stay silent for this long after another has failed have been stopped with it.
+_STOPPED_WITH_SECONDS = 60.0
+
+
+@dataclass
+class Job:
+    name: str
+    run_id: str
+    ranks: dict[int, LoggedRank] = field(default_factory=dict)
+    # It has been active lately, at some time when we looked. Without that, a quiet log is history and not a stall.
+    seen_alive: bool = False
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> Job:
+        return cls(
+            **{**saved, "ranks": {int(number): LoggedRank.restore(rank) for number, rank in saved["ranks"].items()}}
+        )
+
+    def add(self, record: Record, origin: Origin, now: float) -> None:
+        stated = origin.rank if record.rank is None else record.rank
+        if record.ending:
+            self._add_ending(record, stated, origin.source, now)
+        elif record.aside and stated is None and (record.stage or record.ends_epoch):
+            for rank in self.ranks.values():
+                rank.add(record, origin.source, now)
+        elif speaker := self.ranks.get(stated or 0) or (None if record.aside else self._new_rank(stated or 0)):
+            speaker.add(record, origin.source, now)
+
+    def settle(self, now: float, *, final: bool = False) -> bool:
+        """Draws the conclusions that come with time. Returns whether there were any."""
+        before = self._states()
+        for rank in self.ranks.values():
+            suspicion = rank.life.suspicion
+            if suspicion and (final or now - suspicion["seen"] >= SETTLE_SECONDS):
+                # Where errors have a file of their own, only the times tell whether training went on.
+                if rank.life.is_after_end(rank.stages.last_progress, ""):
+                    rank.life.suspicion = None
+                else:
+                    rank.count_failure()
+        failed_at = max((rank.life.ended or 0.0 for rank in self.ranks.values() if rank.life.has_failed), default=0.0)
+        if failed_at and now - failed_at > _STOPPED_WITH_SECONDS:
+            for rank in self.ranks.values():
+                silent_since = rank.stages.last_progress or 0.0
+                if silent_since < failed_at + _STOPPED_WITH_SECONDS < now - _STOPPED_WITH_SECONDS:
+                    rank.life.end(catalog.TERMINATED, failed_at + _STOPPED_WITH_SECONDS, "")
+        return before != self._states()
+
+    def _states(self) -> list[tuple[str, bool]]:
+        return [(rank.life.state, bool(rank.life.suspicion)) for rank in self.ranks.values()]
+
+    def _new_rank(self, number: int) -> LoggedRank | None:
+        return self.ranks.setdefault(number, LoggedRank()) if len(self.ranks) < MAX_RANKS else None
+
+    def _add_ending(self, record: Record, stated: int | None, source: str, now: float) -> None:
+        assert record.ending
+        state = record.ending.state
+        if state in (catalog.COMPLETE, catalog.TERMINATED):
+            alone = stated is not None and state == catalog.TERMINATED and not record.from_launcher
+            for number, ended in self.ranks.items():
+                if not alone or number == stated:
+                    ended.life.end(state, record.time, source)
+            return
+        if self._is_explained(record, stated):
+            return
+        guess = self._take_guess() if stated is not None and record.from_launcher else None
+        number = min(self.ranks, default=0) if stated is None else stated
+        rank = self.ranks.get(number) or self._new_rank(number)
+        if rank is None or rank.life.has_failed or rank.life.state == catalog.TERMINATED:
+            return
+        if guess:
+            rank.life.suspicion = guess
+            return
+        # Errors that are read together keep their order, since the first is the one to name.
+        earlier = sum(bool(other.life.suspicion) for other in self.ranks.values())
+        time = None if record.time is None else record.time + 0.001 * earlier
+        rank.life.suspect(
+            record.ending,
+            time=time,
+            seen=now,
+            source=source,
+            step=record.numbers.get(role.STEP),
+            guessed=stated is None,
+            hearsay=record.from_launcher,
+        )
+
+    def _is_explained(self, record: Record, stated: int | None) -> bool:
+        """A launcher's own errors, and those of no known rank, tell again of a failure that a rank has told of."""
+        if stated is not None and not record.from_launcher:
+            return False
+        for rank in self.ranks.values():
+            suspicion = rank.life.suspicion
+            if rank.life.has_failed or (
+                suspicion and (not suspicion["guessed"] or (record.from_launcher and stated is None))
+            ):
+                return True
+        return False
+
+    def _take_guess(self) -> dict[str, Any] | None:
+        """The error whose rank we had guessed, now that the launcher has named it."""
+        for number, rank in list(self.ranks.items()):
+            if suspicion := rank.life.suspicion:
+                rank.life.suspicion = None
+                if not rank.steps and rank.course.shown_step is None and not rank.life.failures:
+                    del self.ranks[number]
+                return None if suspicion["hearsay"] else {**suspicion, "guessed": False}
+        return None

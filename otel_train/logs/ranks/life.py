@@ -1,0 +1,89 @@
+"""Whether a rank runs, and how its attempts ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from otel_train import catalog
+from otel_train.recording.endings import Ending
+
+# Another file's lines may be read after an end, and still be from before it.
+_SAME_MOMENT_SECONDS = 5.0
+_FRAMES_THAT_CLEAR = 3
+
+
+@dataclass
+class Life:
+    state: str = catalog.RUNNING
+    started: float | None = None
+    ended: float | None = None
+    ended_by: str = ""  # the file that said so
+    restarts: int = 0
+    failures: dict[str, int] = field(default_factory=dict)  # by reason
+    failed_at: dict[str, float] = field(default_factory=dict)
+    last_failure: dict[str, str] = field(default_factory=dict)  # labels
+    # An error that counts as a failure unless training goes on: scripts also print those that they outlive.
+    suspicion: dict[str, Any] | None = None
+
+    @property
+    def is_untroubled(self) -> bool:
+        return self.state == catalog.RUNNING and not self.suspicion
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state in (catalog.FAILED, catalog.KILLED)
+
+    def suspect(self, ending: Ending, **circumstances: Any) -> None:
+        """One failure prints many errors. The first that has a known reason explains it, or else the last."""
+        earlier = self.suspicion
+        if earlier is None:
+            self.suspicion = {**ending._asdict(), **circumstances, "doubts": 0}
+            return
+        says_more = ending.type or ending.reason != "exception"
+        # A process that aborts after an exception is also reported as killed.
+        is_aftermath = ending.state == catalog.KILLED and earlier["type"]
+        if earlier["reason"] == "exception" and says_more and not is_aftermath:
+            earlier.update(ending._asdict(), step=circumstances["step"])
+
+    def doubt_suspicion(self, *, weakly: bool) -> None:
+        assert self.suspicion
+        self.suspicion["doubts"] += 1
+        if not weakly or self.suspicion["doubts"] >= _FRAMES_THAT_CLEAR:
+            self.suspicion = None
+
+    def confirm_suspicion(self) -> dict[str, Any]:
+        assert self.suspicion
+        suspicion, self.suspicion = self.suspicion, None
+        reason = suspicion["reason"]
+        self.state, self.ended, self.ended_by = suspicion["state"], suspicion["time"], suspicion["source"]
+        self.failures[reason] = self.failures.get(reason, 0) + 1
+        if self.ended is not None:
+            self.failed_at[reason] = self.ended
+        self.last_failure = {name: suspicion[name] for name in ("reason", "type", "message")}
+        return suspicion
+
+    def end(self, state: str, time: float | None, source: str) -> None:
+        if self.is_untroubled:
+            self.state, self.ended, self.ended_by = state, time, source
+
+    def is_after_end(self, time: float | None, source: str) -> bool:
+        ended, ended_by = (
+            (self.suspicion["time"], self.suspicion["source"]) if self.suspicion else (self.ended, self.ended_by)
+        )
+        return source == ended_by or (time is not None and ended is not None and time > ended + _SAME_MOMENT_SECONDS)
+
+    def resume(self) -> None:
+        self.state, self.ended = catalog.RUNNING, None
+
+    def restart(self, time: float | None) -> None:
+        self.resume()
+        self.started = time
+        self.restarts += 1
+
+    def date_latest(self, time: float) -> None:
+        self.started = self.started or time
+        if self.suspicion and self.suspicion["time"] is None:
+            self.suspicion["time"] = time
+        if self.state != catalog.RUNNING and self.ended is None:
+            self.ended = time

@@ -1,0 +1,67 @@
+"""A progress.json, which a pipeline replaces whole with its stage and how far that has come."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from otel_train import catalog
+from otel_train.logs import record as role
+from otel_train.logs.readers.lines import encoding_of
+from otel_train.logs.readers.reader import RECOGNISED, Context
+from otel_train.logs.record import Record
+from otel_train.recording.endings import COMPLETED, MAX_MESSAGE_LENGTH, Ending, reason_in
+from otel_train.recording.text import as_label, as_name, shorten
+
+
+class ProgressReader:
+    chunk_size = 1 << 20
+
+    def __init__(self, state: dict[str, Any], context: Context) -> None:
+        self._context = context
+
+    def start_over(self) -> None:
+        """Each version stands alone."""
+
+    def feed(self, data: bytes, *, last: bool) -> int:
+        try:
+            document = json.loads(data.decode(encoding_of(data), "replace").lstrip("\ufeff"), parse_int=float)
+        except (ValueError, RecursionError) as error:
+            if last:
+                self._context.warn(f"{self._context.path} is not whole JSON: {error}.")
+            return 0  # a writer that does not rename may be halfway
+        if isinstance(document, dict) and (stage := as_name(document.get("stage"))):
+            self._context.lines[RECOGNISED] += 1
+            for record in _records(stage, document):
+                self._context.emit(record)
+        return len(data)
+
+
+def _records(stage: str, document: dict[str, Any]) -> list[Record]:
+    values = {name: value for key, value in document.items() if isinstance(value, float) and (name := as_name(key))}
+    if stage == "complete":
+        return [Record(values=values, beside_steps=True), Record(ending=COMPLETED)]
+    if stage == "failed":
+        kind = as_name(document.get("error_type")) or ""
+        message = str(document.get("error") or "").removeprefix(f"{kind}: ")
+        reason = reason_in(f"{kind}: {message[:10_000]}") or "exception"
+        ending = Ending(catalog.FAILED, reason, kind, as_label(shorten(message, MAX_MESSAGE_LENGTH)))
+        return [Record(values=values, beside_steps=True), Record(rank=0, ending=ending)]
+    return [Record(numbers=_progress(stage, values), values=values, stage=stage)]
+
+
+def _progress(stage: str, values: dict[str, float]) -> dict[str, float]:
+    """Figures of an earlier stage may still be there, so those that name this one come first."""
+    numbers = {}
+    names = sorted(values, key=lambda name: (stage in name, ("preflight" in name) == ("preflight" in stage)))
+    for name in names:
+        if "completed_" in name:
+            numbers = {role.DONE: values[name]}
+            if (total := values.get(name.replace("completed_", "total_"))) is not None:
+                numbers[role.TOTAL] = total
+    for name in names:
+        if name.endswith("_per_second"):
+            numbers[role.ITEM_RATE] = values[name]
+        elif name.endswith("eta_seconds"):
+            numbers[role.ETA] = values[name]
+    return numbers

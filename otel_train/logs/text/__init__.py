@@ -1,0 +1,1 @@
+"""Lines of text, from their prefixes down to their numbers."""

@@ -1,0 +1,93 @@
+"""Finds each number's key, total, unit and phase in a line's shape."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+
+from otel_train.logs import record as role
+from otel_train.logs.formats.format import pattern
+from otel_train.logs.layout import Field
+from otel_train.logs.text.shapes import place_of
+from otel_train.logs.vocabulary import PHASES, Meaning, meaning
+
+_VALUE = pattern(
+    r"(?P<sign>-?)(?P<number>#)(?:(?: {0,9}/ {0,9}| of )(?P<total>#))?"
+    r"(?: ?(?P<unit>[\wµμ.]{1,12}/(?:s|sec|second|it|step|batch)(?:/\w{1,6})?\b(?! ?[:=])|%"
+    r"|(?:[nuµμm]?s|secs?|seconds?|min|[kKMGT]i?[Bb]|(?<! )[kKMG])\b(?![/:=])))?"
+)
+# From the end of a key to its number.
+_SEPARATOR = re.compile(r"""['"]?(?: {0,9}(?P<sign>[:=：])| is| )[\s'"\[(+]{0,24}$""")  # noqa: RUF001
+_WORD = r"[^\s,;|:=：，{}\[\]()'\"<>]{1,200}"  # noqa: RUF001
+_KEY = re.compile(rf"(?:{_WORD} ){{0,6}}{_WORD}(?: ?\([\w/%]{{1,20}}\))?$")
+_KEY_LENGTH = 260
+_SOME_PHASE = re.compile(rf"(?<![\w/.-])({'|'.join(PHASES)})(?![\w/.-])", re.IGNORECASE)
+_STATED_PHASE = re.compile(rf"""\b(?:mode|phase|split|stage)['"]? ?[:=] ?['"]?({"|".join(PHASES)})\b""", re.IGNORECASE)
+# Words after which "step" or "epoch" is not where training stands.
+_NOT_HERE = re.compile(r"per|warmup|max|min|save|best|num|every|last|next|from|to|until|start|of|accumulation", re.I)
+_FILLER = re.compile(r"at|for|in|the|set|info|result|results|summary|finished|done|-+|\W+", re.IGNORECASE)
+
+
+def phase_of_line(shape: str) -> str | None:
+    """The phase that a line states as a field, as JSON does."""
+    stated = _STATED_PHASE.search(shape)
+    return PHASES[stated[1].lower()] if stated else None
+
+
+def find_fields(shape: str, own_keys: Mapping[str, str]) -> Iterator[Field]:
+    """A phase that stands as a word of its own holds for the rest of the line."""
+    position, phase = 0, None
+    for value in _VALUE.finditer(shape):
+        before, position = shape[position : value.start()], value.end()
+        if words := _SOME_PHASE.findall(before):
+            phase = PHASES[words[-1].lower()]
+        unit, total = value["unit"] or "", value["total"] and place_of(value["total"])
+        known = _meaning_before(before[-_KEY_LENGTH:], own_keys, value.start() == len(before))
+        if "/" in unit and not (known and known.role):
+            known, unit = _meaning_of_unit(unit) or known, unit.partition("/")[0]
+        # "0,5" has a decimal comma or is a list, and neither is 0.
+        if known and not pattern(",#").match(shape, position):
+            sign = -1.0 if value["sign"] else 1.0
+            known = known._replace(phase=known.phase or phase)
+            yield Field(known, place_of(value["number"]), None if total == "" else total, unit.partition("/")[0], sign)
+
+
+def _meaning_before(before: str, own_keys: Mapping[str, str], first: bool) -> Meaning | None:
+    separator = _SEPARATOR.search(before)
+    key = separator and _key_at_end(before[: separator.start()])
+    if not separator or not key:
+        return None
+    words = key.split(" ")
+    # Words that lead up to the key, as in "Evaluation result for step", are no part of it.
+    while len(words) > 1 and (
+        _FILLER.fullmatch(words[0]) or (words[0].lower() in PHASES and _FILLER.fullmatch(words[1]))
+    ):
+        del words[0]
+    if not any(map(str.isalpha, words[-1])):
+        return None
+    whole = meaning(" ".join(words), own_keys)
+    if whole.role and (separator["sign"] != "=" or whole.role != role.LOSS or len(words) == 1 or whole.grade < 3):
+        return whole
+    last = meaning(words[-1], own_keys)
+    if len(words) > 1 and last.role in (role.STEP, role.EPOCH, role.RANK, role.BATCH):
+        return whole._replace(role=None) if _NOT_HERE.fullmatch(words[-2]) else last
+    if separator["sign"] == "=" or (len(words) > 1 and words[-1].lower().endswith("_loss")):
+        return last
+    # With no sign between them, only a single word is taken for a key.
+    return whole if separator["sign"] or (len(words) == 1 and not first) else None
+
+
+def _key_at_end(text: str) -> str | None:
+    # Searching from each position in turn would be quadratic.
+    start = max(text.rfind(mark, 0, len(text) - 1) for mark in (",", ";", "|", ":", "=", "  ", " - ", "\t")) + 1
+    match = _KEY.search(text, start)
+    return match[0] if match else None
+
+
+def _meaning_of_unit(unit: str) -> Meaning | None:
+    """For a speed with no key: 812us/step, 2.1s/it, 60it/s."""
+    amount, _, per = unit.partition("/")
+    if per in ("it", "step", "batch"):
+        return Meaning("step_time", role=role.STEP_TIME, unit=amount)
+    known = meaning(unit, {})
+    return known if known.role else None

@@ -1,0 +1,131 @@
+"""What a key means, in a line, a table's header or a TensorBoard tag alike."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from otel_train import catalog
+from otel_train.logs import record as role
+
+PHASES = {
+    **dict.fromkeys(("train", "training", "trn"), catalog.TRAIN),
+    **dict.fromkeys(("val", "valid", "validate", "validating", "validation", "dev"), catalog.EVAL),
+    **dict.fromkeys(("eval", "evaluate", "evaluating", "evaluation"), catalog.EVAL),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+_PER_SECOND = "_(per_)?s(ec|econd)?(_(per_)?(gpu|device|p))?"
+# Each is matched against a whole key in lower case, with `_` between its words and without its phase.
+_KEYS = {
+    role.RANK: "(global_|world_)?rank",
+    role.STEP: "(global_|total_|current_|cur_|optimizer_)?step|(num_)?updates?|steps",
+    role.BATCH: "batch(_idx|_id)?|mini_?batch",
+    role.EPOCH: "(current_|cur_)?epoch",
+    role.TOTAL_STEPS: "(total|max)_steps",
+    role.TOTAL_EPOCHS: "total_epochs",
+    role.LEARNING_RATE: "(cur_|current_|last_|optim_|optimizer_|epoch_)?(lr|learning_?rate)",
+    role.GRADIENT_NORM: "(total_|global_)?(grad|gradient)s?_(global_)?norm|global_norm|gnorm",
+    role.TOKEN_RATE: f"(tok|tokens?|words){_PER_SECOND}|tps|wps",
+    role.SOURCE_RATE: f"source_(words|tokens){_PER_SECOND}|words_per_sec_source",
+    role.TARGET_RATE: f"target_(words|tokens){_PER_SECOND}|words_per_sec_target",
+    role.SAMPLE_RATE: f"(samples?|sequences|images|imgs?|examples){_PER_SECOND}|(avg_)?ips|(curr)?samplespersec",
+    role.STEP_RATE: f"((global_)?steps?|it|iters?|batch(es)?){_PER_SECOND}|ups",
+    role.STEP_TIME: "(per_|avg_|average_)?step_time|(avg_)?batch_cost"
+    "|(average_|elapsed_)?time_per_(step|iter|iteration)",
+    role.MFU: "mfu",
+    role.GPU_USAGE: "gpu_mem(ory)?|mem(ory)?_?allocated",
+    role.GPU_PEAK: "gpu_peak|max_?mem(ory)?(_?allocated)?|peak_mem(ory)?",
+    role.GPU_CACHE: "gpu_cache|mem(ory)?_?reserved",
+    role.GPU_CACHE_PEAK: "gpu_cache_peak|max_?mem(ory)?_?reserved",
+}
+_ROLES = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _KEYS.items()))
+# It counts steps, unless the line has a step as well.
+ITERATION = re.compile("it|itr|iters?|iterations?")
+
+# From the batch's own loss to what is the main one only if there is no other.
+_LOSS_GRADES = tuple(
+    map(
+        re.compile,
+        (
+            "(batch_|step_|cur_|current_|metrics_)?loss(_step|_batch)?",
+            "(total_|lm_|reduced_)?loss(es)?(_total|_all)?(_value)?",
+            "(avg|average|mean|running|epoch|smoothed)_loss|loss_(avg|mean|epoch)|cost",
+            r"(?!(best|min|max|lowest|last|prev|previous|final|initial)_)\w{1,60}_loss",
+        ),
+    )
+)
+ONLY_IF_ALONE = len(_LOSS_GRADES) - 1
+
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "min": 60.0}
+_SECONDS |= dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0)
+# Trainers divide by 1024 and print GB.
+_BYTES = {f"{letter}{end}": 1024.0**power for power, letter in enumerate("kmgt", 1) for end in ("b", "ib")}
+UNITS = _SECONDS | _BYTES
+
+
+class Meaning(NamedTuple):
+    name: str  # as printed, less its phase and unit
+    phase: str | None = None
+    role: str | None = None
+    grade: int = 0
+    unit: str = ""  # where the key holds it
+
+
+_UNIT_IN_KEY = re.compile(r"(.*[^\s_])[\s_]*(?:[(\[](\w+|%)[)\]]|_(ms|[mg]i?b))", re.IGNORECASE)
+_PHASE_FIRST = re.compile(r"([a-z]+)[\s_/.-]+(.+)", re.IGNORECASE)
+_PHASE_LAST = re.compile(r"(.+)[\s_/.-]([a-z]+)", re.IGNORECASE)
+
+
+def meaning(key: str, own_keys: Mapping[str, str]) -> Meaning:
+    """`own_keys` are a format's: each gives a role, or another name, or itself to stay a plain value."""
+    bare, unit, phase = key, "", None
+    if with_unit := _UNIT_IN_KEY.fullmatch(key):
+        bare, unit = with_unit[1], (with_unit[2] or with_unit[3]).lower()
+    name = key
+    if simplified(bare) not in own_keys:
+        first, last = _PHASE_FIRST.fullmatch(bare), _PHASE_LAST.fullmatch(bare)
+        if first and first[1].lower() in PHASES and first[2].lower() not in ("time", "runtime"):
+            phase, name, bare = PHASES[first[1].lower()], key[first.start(2) :], first[2]
+        elif last and last[2].lower() in PHASES:
+            phase, name, bare = PHASES[last[2].lower()], last[1] + key[last.end() :], last[1]
+    simple = simplified(bare)
+    if (own := own_keys.get(simple)) is not None:
+        is_role = own in _ROLE_NAMES
+        return Meaning(name if is_role or own == simple else own, phase, own if is_role else None, 0, unit)
+    if known := _ROLES.fullmatch(simple):
+        return Meaning(name, phase, known.lastgroup, 0, unit)
+    if ITERATION.fullmatch(simple):
+        return Meaning(name, phase, role.STEP, 1)
+    # One for each optimizer or group, as in lr-Adam or optim0_lr0.
+    if re.fullmatch(r"(optim\d_)?lr\d?(_(pg_?\d|\d|adam\w*|sgd|rmsprop|lamb|lion|ada\w+))*", simple):
+        return Meaning(name, phase, role.LEARNING_RATE, 1)
+    for grade, pattern in enumerate(_LOSS_GRADES):
+        if pattern.fullmatch(simple):
+            # "train loss" beside a plain "loss" is the epoch's mean.
+            plain = grade == 0 and (phase != catalog.TRAIN or simple != "loss")
+            return Meaning(name, phase, role.LOSS, grade if plain else max(grade, 1))
+    return Meaning(name, phase, unit=unit)
+
+
+def simplified(key: str) -> str:
+    return "_".join(re.findall(r"[^\W_]+", key.lower()))
+
+
+def scale(known: Meaning, unit: str) -> float | None:
+    """What brings a number to seconds, bytes or a ratio. None if its role needs a unit that it lacks."""
+    given = (unit or known.unit).lower()
+    if known.role in role.MEMORY:
+        return _BYTES.get(given) or _BYTES.get(f"{given}b")
+    if known.role == role.STEP_TIME:
+        return _SECONDS.get(given or "s")
+    if known.role == role.MFU:
+        return 0.01 if given == "%" else None
+    if unit in ("k", "K", "M") and known.role in (*role.RATES, role.STEP):
+        return 1e6 if unit == "M" else 1e3
+    # A value whose name holds its unit stays in that unit.
+    return UNITS.get(unit.lower(), 1.0) if known.role is None else 1.0
+
+
+_ROLE_NAMES = {*_KEYS, role.LOSS, role.NAN_STEPS, role.DONE, role.TOTAL, role.TOTAL_BATCHES}
