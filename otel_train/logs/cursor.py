@@ -41,6 +41,9 @@ class Cursor:
 
     def find(self) -> bool:
         """Opens the file that holds our place. True if that is lost, and reading begins again."""
+        if copy := self._missed_copy():
+            self.close()
+            self._begin(open_log(copy))
         if self._descriptor is not None and self._holds_place(self._descriptor):
             return False
         self.close()
@@ -114,6 +117,12 @@ class Cursor:
             os.close(self._descriptor)
             self._descriptor = None
 
+    def _missed_copy(self) -> str | None:
+        """At the very start there are no bytes to show that the file was copied and truncated meanwhile."""
+        if self._state.get("mark") != "" or _inode(self._path) != self._state["inode"]:
+            return None
+        return next((path for path in self._rotated() if _modified(path) > self._state["last_rotation"]), None)
+
     def _place(self) -> list[Any]:
         return [self._state.get(name) for name in ("inode", "offset", "mark")]
 
@@ -125,6 +134,7 @@ class Cursor:
         except OSError:
             start = 0
         self._state.update(inode=os.fstat(descriptor).st_ino, offset=start, mark="")
+        self._state["last_rotation"] = max(map(_modified, self._rotated()), default=0)
 
     def _holds_place(self, descriptor: int) -> bool:
         return _has_mark(descriptor, self.offset, self._state["mark"])

@@ -23,7 +23,7 @@ class Field(NamedTuple):
     place: int  # in the list of the line's numbers
     total: int | None = None  # the place of the 100 in "7/100"
     unit: str = ""
-    sign: float = 1.0
+    factor: float = 1.0
 
 
 class _Slot(NamedTuple):
@@ -88,7 +88,7 @@ class Layout:
                 and purpose not in part.numbers
                 and not (parts_of_loss and meaning.grade == ONLY_IF_ALONE)
             ):
-                part.numbers[purpose] = _Slot(purpose, one.place, factor * one.sign)
+                part.numbers[purpose] = _Slot(purpose, one.place, factor * one.factor)
                 if one.total is not None and purpose in role.TOTAL_OF:
                     part.numbers[role.TOTAL_OF[purpose]] = _Slot(role.TOTAL_OF[purpose], one.total, 1.0)
                 if purpose == role.LOSS:
@@ -97,5 +97,5 @@ class Layout:
                     continue
             if purpose not in (*_POSITION, role.RANK) and (name := as_name(meaning.name)):
                 factor = scale(meaning._replace(role=None), one.unit) or 1.0
-                part.values.append(_Slot(name, one.place, factor * one.sign))
+                part.values.append(_Slot(name, one.place, factor * one.factor))
         return part

@@ -49,3 +49,14 @@ class Metrics:
 
     def dropped(self, reason="invalid"):
         return self.value("otel_train_values_dropped_total", reason=reason)
+
+    def summary(self, *selectors):
+        """By selectors such as "loss rank=1 phase=eval". Counters are summed, NaN is "nan" and no sample is None."""
+
+        def value(selector):
+            name, *labels = selector.split()
+            numbers = [one.value for one in self.select(f"training_{name}", **dict(x.split("=") for x in labels))]
+            assert len(numbers) <= 1 or name.endswith("_total"), (selector, numbers)
+            return None if not numbers else "nan" if sum(numbers) != sum(numbers) else sum(numbers)
+
+        return {selector: value(selector) for selector in selectors}

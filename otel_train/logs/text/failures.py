@@ -17,6 +17,7 @@ _EXCEPTION = re.compile(
 )
 # At the end of a traceback, any class will do.
 _ANY_CLASS = re.compile(r"(?:\w{1,80}\.){0,12}(?P<type>[A-Z_]\w{0,80})(?::\s*(?P<message>.*)|\s*$)")
+_BEHIND_PREFIX = re.compile(r"[\]|-] (?:\w{1,80}\.){0,12}(?P<type>[A-Z]\w{0,80}(?:Error|Exception)): (?P<message>.*)")
 _TRACEBACK = "Traceback (most recent call last)"
 # What comes before a traceback that the program outlives.
 _SURVIVED = re.compile(r"Exception ignored|Exception in thread|--- Logging error ---|\bWARN(ING)?\b|\bW\d{4} ")
@@ -66,7 +67,7 @@ class Failures:
             self._tracebacks[speaker] = after_warning or is_warning(text)
             return None
         if speaker in self._tracebacks:
-            if raised := _EXCEPTION.match(text) or _ANY_CLASS.match(text):
+            if raised := _EXCEPTION.match(text) or _ANY_CLASS.match(text) or _BEHIND_PREFIX.search(text):
                 return None if self._tracebacks.pop(speaker) else _from_exception(raised)
             if text[:1].isspace():
                 return None

@@ -13,6 +13,7 @@ from otel_train.logs.vocabulary import PHASES, Meaning, meaning
 
 _VALUE = pattern(
     r"(?P<sign>-?)(?P<number>#)(?:(?: {0,9}/ {0,9}| of )(?P<total>#))?"
+    r"(?:(?P<times>[kKM])(?= \w{1,12}/s))?"
     r"(?: ?(?P<unit>[\wµμ.]{1,12}/(?:s|sec|second|it|step|batch)(?:/\w{1,6})?\b(?! ?[:=])|%"
     r"|(?:[nuµμm]?s|secs?|seconds?|min|[kKMGT]i?[Bb]|(?<! )[kKMG])\b(?![/:=])))?"
 )
@@ -47,9 +48,11 @@ def find_fields(shape: str, own_keys: Mapping[str, str]) -> Iterator[Field]:
             known, unit = _meaning_of_unit(unit) or known, unit.partition("/")[0]
         # "0,5" has a decimal comma or is a list, and neither is 0.
         if known and not pattern(",#").match(shape, position):
-            sign = -1.0 if value["sign"] else 1.0
+            factor = (-1.0 if value["sign"] else 1.0) * {"k": 1e3, "K": 1e3, "M": 1e6}.get(value["times"], 1.0)
             known = known._replace(phase=known.phase or phase)
-            yield Field(known, place_of(value["number"]), None if total == "" else total, unit.partition("/")[0], sign)
+            yield Field(
+                known, place_of(value["number"]), None if total == "" else total, unit.partition("/")[0], factor
+            )
 
 
 def _meaning_before(before: str, own_keys: Mapping[str, str], first: bool) -> Meaning | None:

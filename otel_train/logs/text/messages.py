@@ -21,7 +21,7 @@ from otel_train.recording.endings import COMPLETED
 MAX_SPEAKERS = 4096
 # A console has the lines of all ranks, so its first need not be in a rank's own file.
 _FINGERPRINTS = 32
-_RAY_WORKER = re.compile(r"\(ip=([^,]{1,45}), pid=(\d{1,9})\) world_rank=(\d{1,7})")
+_RAY_WORKER = re.compile(r"\bip=([^,]{1,45}), pid=(\d{1,9})\) world_rank=(\d{1,7})")
 _RAY_OWN_RANK = re.compile(r"process group for: \S{1,80} \[rank=(\d{1,7})")
 
 

@@ -19,7 +19,7 @@ _LONGEST_CACHED = 4096
 
 _BAR = r"(?:#%\|[^|]{0,400}\| *(#)/(#)|(#)it) \[[^\],]{0,40}"
 _REWRITES = {
-    r"[Ee]poch:? ?\[ *(#(?:/#)?)\] ?\[ *(#/ *#)\]": r"epoch: \1, batch: \2",
+    r"[Ee]poch(?:\((\w+)\))?:? {0,9}\[ *(#(?:/#)?)\] ?\[ *(#/ *#)\]": r"\1, epoch: \2, batch: \3",
     r"\[ *(#)/ *(#) \( ?#%\)\]": r", samples: \1, ",
     r"\bThe grad(?:ient)? norm is ": "grad_norm: ",
 }
@@ -30,7 +30,7 @@ _FINISHED = re.compile(
     re.IGNORECASE,
 )
 _STAGES = {
-    catalog.EVALUATING: r"(?i)\b(?:(?:running|start|starting|begin) (?:eval|valid)|validate epoch|(?:evalu|valid)ating)",
+    catalog.EVALUATING: r"(?i)\b((running|start|starting|begin) (eval|valid)|validate epoch|(evalu|valid)ating)",
     catalog.CHECKPOINTING: r"(?i)\bsav(?:e|ing) (?:the |a |model |full )?(?:checkpoint|ckpt)",
 }
 _SAVED = re.compile(r"(?i)\b(?:saved|finished saving) (?:the |a |model )?checkpoint|\bcheckpoint saved")
@@ -84,7 +84,11 @@ def _plan(key: str) -> Plan:
         return plan
     if _is_record(layout, shape, plan.redrawn):
         plan.layout, plan.stage = layout, None
-    elif layout.roles & _ASIDES and not plan.redrawn and not shape.startswith("  "):
+    elif (
+        (layout.roles & _ASIDES or (layout.has_values and layout.phase != catalog.TRAIN))
+        and not plan.redrawn
+        and not shape.startswith("  ")
+    ):
         plan.layout, plan.aside = layout, True
     elif header := pattern(_EPOCH_HEADING).search(shape):
         roles = zip((role.EPOCH, role.TOTAL_EPOCHS), header.groups(), strict=True)
@@ -136,4 +140,4 @@ def _is_record(layout: Layout, shape: str, in_bar: bool) -> bool:
 
 
 def _has_losses(shape: str) -> bool:
-    return bool(pattern(r"(?i)loss\w{0,40}['\"]? ?[:=] ?-?#").search(shape))
+    return bool(pattern(r"(?i)(?<!best.)loss\w{0,40}['\"]? ?[:=] ?-?#").search(shape))

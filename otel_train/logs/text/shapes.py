@@ -7,8 +7,10 @@ import re
 
 from otel_train.logs.formats.format import FIRST_PLACE, MAX_NUMBERS, pattern
 
-# It begins with a plain digit, which lets the engine skip quickly to the next one.
-_NUMBER = re.compile(r"(\d(?<![\w.]\d)(?:(?<!0)\d{0,2}(?:,\d{3})+(?!\d)|\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?)", re.ASCII)
+# It begins with a plain digit, which lets the engine skip quickly to the next one. Top-5 and F1 are names.
+_NUMBER = re.compile(
+    r"(\d(?<![\w.@]\d)(?<![a-zA-Z]-\d)(?:(?<!0)\d{0,2}(?:,\d{3})+(?!\d)|\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?)", re.ASCII
+)
 _PLACE = pattern("#")
 _NOT_FINITE = re.compile(r"(?<![\w./])(?:(nan)|inf(?:inity)?)(?![\w/]| iterations| or | values| found| detected)", re.I)
 # NaN and Inf are spelled in the shape, and have the last two places in every list of numbers.

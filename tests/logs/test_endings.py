@@ -1,0 +1,157 @@
+"""How a logged job ends, and when an error is not its end."""
+
+import pytest
+
+STEPS = "step=1 loss=2.0\nstep=2 loss=1.9\n"
+TRACEBACK = (
+    'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    raise ValueError("loss: nan")\n'
+)
+
+
+def torchruns_account(rank, code):
+    return (
+        f"{TRACEBACK}torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n=====\ntrain.py FAILED\n"
+        "Failures:\n[1]:\n  rank      : 7 (local_rank: 7)\n  exitcode  : -15 (pid: 8)\n-----\n"
+        f"Root Cause (first observed failure):\n[0]:\n  rank      : {rank} (local_rank: 1)\n  exitcode  : {code} (pid: 9)\n"
+    )
+
+
+def failures(metrics):
+    counted = [one for one in metrics.select("training_failures_total") if one.value]
+    return [(int(one.labels["rank"]), one.labels["reason"], one.value) for one in counted]
+
+
+ENDS = {
+    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB": "oom",
+    "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`": "oom",
+    "jaxlib.xla_extension.XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate": "oom",
+    "RuntimeError: [enforce fail] DefaultCPUAllocator: can't allocate memory": "oom",
+    "MemoryError": "oom",
+    "terminate called after throwing an instance of 'std::bad_alloc'\n  what():  std::bad_alloc\nAborted": "oom",
+    "slurmstepd: error: Detected 1 oom_kill event in StepId=9.0. Some of the step tasks have been OOM Killed.": "oom",
+    "2026-01-02 03:04:05 - root - ERROR - RuntimeError: HIP out of memory": "oom",
+    "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for recv": "collective_timeout",
+    "Loss is nan, stopping training": "nonfinite",
+    f"{TRACEBACK}FloatingPointError: Loss became infinite or NaN at iteration=3!": "nonfinite",
+    f"{TRACEBACK}mypackage.BadSample": "exception",
+    f"{TRACEBACK}MemoryError\n\nDuring handling of the above exception, another occurred:\n{TRACEBACK}OSError: x": "oom",
+    "run.sh: line 3:  4242 Killed                  python train.py": "killed",
+    "Killed": "killed",
+    "Segmentation fault (core dumped)": "killed",
+}
+
+
+@pytest.mark.parametrize(("text", "reason"), ENDS.items(), ids=range(len(ENDS)))
+def test_a_fatal_error_is_one_failure_with_its_reason(dump, text, reason):
+    metrics = dump(STEPS + text + "\n")
+
+    assert failures(metrics) == [(0, reason, 1)]
+    assert metrics.state() == ("killed" if reason == "killed" else "failed")
+    assert metrics.summary("loss", "nonfinite_losses_total") == {
+        "loss": 1.9,
+        "nonfinite_losses_total": reason == "nonfinite",
+    }
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{TRACEBACK}ConnectionError: the tracker is down\nstep=3 loss=1.8",
+        f"Exception ignored in: <function __del__>\n{TRACEBACK}AssertionError: can only test a child process",
+        f"Exception in thread Thread-2:\n{TRACEBACK}OSError: closed",
+        f"WARNING:root:Retrying\n{TRACEBACK}TimeoutError",
+        "WARNING: ran out of memory, skipping the batch: RuntimeError: CUDA out of memory",
+        "lib.py:3: UserWarning: this may raise ValueError: see the manual",
+        "Setting the NCCL timeout to 600 s. Out of memory? Lower the batch size.",
+        "sample 12: the lion Killed",
+        "Error: 0.25",
+    ],
+    ids=range(9),
+)
+def test_an_error_that_the_job_outlives_is_no_failure(dump, text):
+    metrics = dump(STEPS + text + "\n")
+
+    assert (metrics.state(), failures(metrics)) == ("running", [])
+
+
+@pytest.mark.parametrize(
+    ("before", "code", "reason", "kind"),
+    [
+        ("", -9, "killed", ""),
+        ("", 1, "exception", ""),
+        (f"{TRACEBACK}MemoryError\n", 1, "oom", "MemoryError"),
+        ("".join(f"[rank5]: {line}\n" for line in f"{TRACEBACK}KeyError: 1".split("\n")), 1, "exception", "KeyError"),
+    ],
+    ids=["killed", "silent", "unlabelled", "labelled"],
+)
+def test_torchruns_account_names_the_rank_and_is_no_second_failure(dump, before, code, reason, kind):
+    metrics = dump(STEPS + before + torchruns_account(5, code))
+
+    assert failures(metrics) == [(5, reason, 1)]
+    assert metrics.value("training_last_failure_info", type=kind) == 1
+
+
+def test_a_bar_that_is_drawn_once_more_at_the_exit_does_not_undo_the_failure(dump):
+    frame = "\rEpoch 0: 10%|█ | {}/90 [00:01<00:09, 9it/s, loss=0.5]".format
+
+    assert failures(dump(f"{frame(7)}{TRACEBACK}KeyError: 1\n{frame(8)}\n")) == [(0, "exception", 1)]
+
+
+def test_training_that_begins_again_is_a_restart(dump):
+    metrics = dump(f"{STEPS}step=3 loss=nan lr=1\nMemoryError\n{STEPS}")
+
+    expected = {"restarts_total": 1, "failures_total reason=oom": 1, "nonfinite_losses_total": 1, "learning_rate": None}
+    assert (metrics.state(), metrics.summary(*expected)) == ("running", expected)
+
+
+def epochs(first, last, total, line):
+    return "".join(line.format(f"{epoch}/{total}") + "\n" for epoch in range(first, last + 1))
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        ("step 100/100 loss=1", "complete"),
+        ("step 900/1050 loss=1\nstep 1000/1050 loss=1", "complete"),
+        ("step 800/1050 loss=1\nstep 900/1050 loss=1", "running"),
+        ("epoch 1/2 step 100/100 loss=1", "running"),
+        ("epoch 1 step 100/100 loss=1", "running"),
+        ("epoch 2/2 step 100/100 loss=1", "complete"),
+        (epochs(1, 3, 3, "Epoch {} loss=1"), "complete"),
+        (epochs(0, 2, 3, "Epoch {} loss=1"), "complete"),
+        (epochs(1, 2, 3, "Epoch {} loss=1"), "running"),
+        ("Epoch 1/2\nloss=1.0\nloss=1.0\nEpoch 2/2\nloss=1.0", "running"),
+        (f"{STEPS}2026-01-02 03:04:05 INFO Training finished.", "complete"),
+        (f"{STEPS}Finished Training", "complete"),
+        (f"{STEPS}We will mail you when training is finished.", "running"),
+        (f"{STEPS}Training complete!\nstep=3 loss=1", "running"),
+        (f"{STEPS}Training complete!\n{TRACEBACK}OSError: disk full", "failed"),
+        (f"{STEPS}{TRACEBACK}KeyboardInterrupt", "terminated"),
+        (f"{STEPS}slurmstepd: error: *** JOB 9 ON a CANCELLED AT 2026-01-02T03:04:05 ***\nKilled", "terminated"),
+    ],
+)
+def test_the_end_of_training_is_recognised(dump, text, outcome):
+    assert dump(text + "\n").state() == outcome
+
+
+MEGATRON = (
+    " iteration {}/ 900 | learning rate: 1E-4 | number of skipped iterations: 10 | number of nan iterations: {} |\n"
+)
+FUNASR = "train, rank: 0, total step: {}, (loss_avg_rank: 1.0)\n"
+SKIPPED = "The grad norm is nan. Skipping updating the model.\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        ("".join(f"step={step} loss=0.0 grad_norm=nan\n" for step in (100, 200)), 101),
+        ("step=1 loss=1 grad_norm=inf\nstep=2 loss=1 grad_norm=nan\nstep=3 loss=1 grad_norm=2", 0),
+        ("".join(MEGATRON.format(step, 10) for step in (10, 20, 30)), 21),
+        ("".join(MEGATRON.format(step, 0) for step in (10, 20, 30)), 0),
+        ("".join(SKIPPED * 50 + FUNASR.format(step) for step in (50, 100, 150, 200)), 101),
+        ("".join(SKIPPED + FUNASR.format(step) for step in (50, 100, 150, 200)), 0),
+    ],
+    ids=["stays", "recovers", "Megatron's NaN", "Megatron's warm-up", "FunASR skips all", "FunASR skips a few"],
+)
+def test_the_streak_of_bad_gradients_is_in_steps(dump, text, steps):
+    assert dump(text).value("training_nonfinite_gradients_streak") == steps
