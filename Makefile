@@ -15,8 +15,9 @@ test: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
 
-test-frameworks: .venv-frameworks/.installed
-	PATH="$(CURDIR)/.venv-frameworks/bin:$$PATH" pytest tests/frameworks $(PYTEST_ARGS)
+test-frameworks: $(VENV)/.dev
+	scripts/install-frameworks $(PYTHON)
+	$(BIN)/pytest tests/frameworks $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -37,7 +38,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.sidecar_footprint
 
 clean:
-	rm -rf $(VENV) .venv-frameworks .tools
+	rm -rf $(VENV) .venv-* .tools
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -48,9 +49,4 @@ $(VENV)/.demo: pyproject.toml requirements/dev.txt | $(BIN)/pip
 
 $(VENV)/.dev: pyproject.toml requirements/dev.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --requirement requirements/dev.txt --editable '.[torch,otlp]'
-	touch $@
-
-.venv-frameworks/.installed: pyproject.toml requirements/frameworks.txt
-	$(PYTHON) -m venv .venv-frameworks
-	.venv-frameworks/bin/pip install --quiet --requirement requirements/frameworks.txt --editable .
 	touch $@

@@ -1,13 +1,11 @@
 """Tensors and launchers of the real frameworks, on CPU. `make test-frameworks` runs these."""
 
-import sys
-from pathlib import Path
-
 import pytest
 
-from tests.support.system import ROOT, in_namespaces
+from tests.frameworks.support import program
+from tests.support.system import ROOT
 
-PROGRAMS = Path(sys.executable).parent
+PYTHON = program("frameworks", "python")
 
 TENSORS = {
     "jax": "from jax.numpy import array as tensor",
@@ -18,10 +16,10 @@ TENSORS = {
 }
 
 
-@pytest.fixture
-def offline():
-    """These programs listen on all interfaces and look for hosts, so they get a network of their own."""
-    return in_namespaces("ip link set lo up && hostname localhost", "--net", "--uts")
+@pytest.fixture(autouse=True)
+def activated(monkeypatch):
+    """msrun starts its workers with the `python` on PATH."""
+    monkeypatch.setenv("PATH", str(PYTHON.parent), prepend=":")
 
 
 @pytest.mark.parametrize("import_line", TENSORS.values(), ids=TENSORS)
@@ -32,7 +30,7 @@ def test_scalar_tensors_are_taken_and_larger_ones_dropped(processes, scrape, off
             run.step(tensor(math.nan))
             run.step(tensor(2.5), step=tensor(7), tokens=tensor([3]), grad_norm=tensor([1.0, 2.0]))
     """
-    processes.python(script, prefix=offline).finish()
+    processes.start(*offline, PYTHON, processes.script(script)).finish()
 
     metrics = scrape()
     assert [metrics.value(f"training_{name}") for name in ("loss", "step", "tokens_total")] == [2.5, 7, 3]
@@ -50,7 +48,7 @@ def test_a_jax_value_that_is_still_being_computed_is_not_waited_for(processes, o
         print(run.summary()["loss"])
     """
 
-    assert processes.python(script, prefix=offline).finish().split() == ["False", "512.0"]
+    assert processes.start(*offline, PYTHON, processes.script(script)).finish().split() == ["False", "512.0"]
 
 
 def assert_one_run_of_two_ranks(metrics, launcher, name):
@@ -61,9 +59,9 @@ def assert_one_run_of_two_ranks(metrics, launcher, name):
 
 
 LAUNCHERS = {
-    "paddle": [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node=2"],
-    "mindspore": [PROGRAMS / "msrun", "--worker_num=2", "--local_worker_num=2", "--join=True"],
-    "openmpi": ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2", sys.executable],
+    "paddle": [PYTHON, "-m", "paddle.distributed.launch", "--nproc_per_node=2"],
+    "mindspore": [program("frameworks", "msrun"), "--worker_num=2", "--local_worker_num=2", "--join=True"],
+    "openmpi": ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2", PYTHON],
 }
 
 
@@ -81,7 +79,7 @@ def test_the_ray_example_is_one_run_whose_ranks_are_rays(processes, scrape, offl
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
         "HOME": tmp_path,
     }
-    processes.start(*offline, sys.executable, ROOT / "examples/ray_train.py", "--steps=50", env=env).finish()
+    processes.start(*offline, PYTHON, ROOT / "examples/ray_train.py", "--steps=50", env=env).finish()
 
     metrics = scrape()
     assert_one_run_of_two_ranks(metrics, "ray", "ray-example")
