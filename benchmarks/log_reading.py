@@ -75,9 +75,7 @@ def speed(path):
         (cpu_seconds(read, path), cpu_seconds(lambda: [json.loads(as_json) for _ in range(lines)])) for _ in range(5)
     ]
     ours, theirs = (sorted(times)[2] for times in zip(*rounds, strict=True))
-    print(
-        f"{lines / ours:,.0f} FunASR lines a second, {ours / theirs:.1f} times the cost of json.loads on as many figures"
-    )
+    print(f"{lines / ours:,.0f} FunASR lines a second, {ours / theirs:.1f} times json.loads of as many figures")
 
 
 def memory(path, megabytes):

@@ -28,5 +28,8 @@ inhibit_rules:
     target_matchers: [alertname = TrainingLossSpike]
     equal: [run, run_id]
   - source_matchers: [alertname = TrainingLossNotFinite, severity = critical]
+    target_matchers: [alertname = TrainingGradientsNotFinite]
+    equal: [run, run_id]
+  - source_matchers: [alertname = TrainingLossNotFinite, severity = critical]
     target_matchers: [alertname = TrainingRankFailed, reason = nonfinite]
     equal: [run, run_id]

@@ -10,7 +10,7 @@ groups:
           1,
           (
             last_over_time(training_nonfinite_onset_step[10m])
-            or last_over_time(training_first_nonfinite_step[10m])
+            or (0 * last_over_time(training_last_nonfinite_timestamp_seconds[10m]) - 1)
           )
           and on (instance, run, run_id, rank) (
             last_over_time(training_last_nonfinite_timestamp_seconds[10m])
@@ -32,7 +32,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) had a NaN or infinite loss at step {{ $value | printf "%.0f" }}
+      summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) had a NaN or infinite loss{{ if ge $value 0.0 }} at step {{ $value | printf "%.0f" }}{{ end }}
       description: No other rank had one at an earlier step. This alert ends 10m after the run's last such loss.
       runbook_url: docs/runbook.md#traininglossnotfinite
   - alert: TrainingLossNotFinite
@@ -42,7 +42,7 @@ groups:
           1,
           (
             last_over_time(training_nonfinite_onset_step[10m])
-            or last_over_time(training_first_nonfinite_step[10m])
+            or (0 * last_over_time(training_last_nonfinite_timestamp_seconds[10m]) - 1)
           )
           and on (instance, run, run_id, rank) (
             last_over_time(training_last_nonfinite_timestamp_seconds[10m])
@@ -91,9 +91,35 @@ groups:
     labels:
       severity: critical
     annotations:
-      summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) had a NaN or infinite loss at step {{ $value | printf "%.0f" }}, and the run has not recovered
+      summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) had a NaN or infinite loss{{ if ge $value 0.0 }} at step {{ $value | printf "%.0f" }}{{ end }}, and the run has not recovered
       description: The loss stays non-finite, or the job ended on it. Checkpoints from after that step are suspect.
       runbook_url: docs/runbook.md#traininglossnotfinite
+  - alert: TrainingGradientsNotFinite
+    expr: |-
+      (
+        (training_nonfinite_gradients_streak >= 50)
+        or (
+          (training_nonfinite_gradients_streak > 0)
+          and on (instance, run, run_id, rank) (training_loss{phase="train"} == 0)
+        )
+      )
+      and topk by (run, run_id) (
+        1,
+        0
+        * (
+          (training_nonfinite_gradients_streak >= 50)
+          or (
+            (training_nonfinite_gradients_streak > 0)
+            and on (instance, run, run_id, rank) (training_loss{phase="train"} == 0)
+          )
+        )
+      )
+    labels:
+      severity: critical
+    annotations:
+      summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) has gradients that stay NaN or infinite
+      description: That has lasted {{ $value | printf "%.0f" }} steps or more, so the run learns nothing. Its trainer may be hiding a NaN loss.
+      runbook_url: docs/runbook.md#traininggradientsnotfinite
   - alert: TrainingRankFailed
     expr: |-
       bottomk by (run, run_id) (
@@ -703,7 +729,7 @@ groups:
       severity: warning
     annotations:
       summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) may run out of GPU memory
-      description: Its peak on GPU {{ $labels.gpu }} of {{ $labels.instance }} is {{ $value | humanizePercentage }} of the limit. It has come near the limit, is growing towards it, or has caught an OOM error.
+      description: Its peak on {{ with $labels.gpu }}GPU {{ . }} of {{ end }}{{ $labels.instance }} is {{ $value | humanizePercentage }} of the limit. It has come near the limit, is growing towards it, or has caught an OOM error.
       runbook_url: docs/runbook.md#traininggpuoomrisk
   - alert: TrainingGpuOomRisk
     expr: |-
@@ -805,7 +831,7 @@ groups:
       severity: critical
     annotations:
       summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) is about to run out of GPU memory
-      description: Its peak on GPU {{ $labels.gpu }} of {{ $labels.instance }} is {{ $value | humanizePercentage }} of the limit. Allocations keep needing retries, or growth reaches the limit within minutes.
+      description: Its peak on {{ with $labels.gpu }}GPU {{ . }} of {{ end }}{{ $labels.instance }} is {{ $value | humanizePercentage }} of the limit. Allocations keep needing retries, or growth reaches the limit within minutes.
       runbook_url: docs/runbook.md#traininggpuoomrisk
   - alert: TrainingHostOomRisk
     expr: |-
@@ -1006,7 +1032,7 @@ groups:
                 )
                 < 0.7
               )
-              and on (instance, run, run_id, rank) (min_over_time(training_steps_per_second{phase="train"}[4m]) > 0)
+              unless on (instance, run, run_id, rank) (min_over_time(training_steps_per_second{phase="train"}[4m]) == 0)
             )
             and on (instance, run, run_id, rank) training_start_timestamp_seconds offset 10m
           )
@@ -1048,7 +1074,7 @@ groups:
                   )
                   < 0.7
                 )
-                and on (instance, run, run_id, rank) (min_over_time(training_steps_per_second{phase="train"}[4m]) > 0)
+                unless on (instance, run, run_id, rank) (min_over_time(training_steps_per_second{phase="train"}[4m]) == 0)
               )
               and on (instance, run, run_id, rank) training_start_timestamp_seconds offset 10m
             )

@@ -58,6 +58,11 @@ def lowest(expression: str) -> str:
     return call(f"bottomk by ({RUN}) ", 1, expression)
 
 
+def any_one(expression: str) -> str:
+    """Where ranks tend to be alike. Choosing by value would change the rank, and restart the hold, each time."""
+    return join("and", expression, highest(join("*", 0, expression)))
+
+
 def not_finite(expression: str) -> str:
     return f"{expression} * 0 != 0"
 

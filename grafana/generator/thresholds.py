@@ -25,6 +25,9 @@ FAILURE_SPREAD = 1 * MINUTE
 # steps came. The longer span is for slow steps.
 NONFINITE_PERSISTS = (1 * MINUTE, 10 * MINUTE)
 
+# TrainingGradientsNotFinite, in steps. Under fp16 a loss scale of 2^32 can overflow some 35 times in a row.
+GRADIENT_STREAK = 50
+
 # TrainingRankLost. The hold must be longer than the scrape interval, or one failed scrape pages.
 LOST_HOLD = 20
 # Pushed series are never marked stale, so a rank also counts as lost when its newest sample is this old.

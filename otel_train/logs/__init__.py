@@ -1,1 +1,1 @@
-"""Turns what unmodified trainers write into the same metrics as `Run`. docs/logs.md describes the stages."""
+"""Turns what unmodified trainers write into the same metrics as `Run`. See docs/logs.md."""

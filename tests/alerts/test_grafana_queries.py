@@ -20,6 +20,7 @@ def break_a_run_in_each_way(cluster):
         if since_fault >= 0:
             del steps["Stalled"], steps["RankFailed"]
             steps.update(LossNotFinite={"loss": math.nan}, LossSpike={"loss": 50.0}, ThroughputDrop={"tokens": 10})
+            steps.update(GradientsNotFinite={"grad_norm": math.inf})
             ranks["GpuOomRisk"].on_gpu(95, retries=since_fault)
             ranks["HostOomRisk"].on_host(99)
             ranks["ExporterDegraded"].report("otel_train_probe_success", 0, probe="nvml_memory")

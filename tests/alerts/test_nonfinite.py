@@ -163,3 +163,13 @@ def test_leaving_the_loop_on_a_nan_is_critical_unless_that_was_the_last_step(clu
     cluster.wait(15)
 
     cluster.assert_fires(NAME, 30, warning(1, 21), *more)
+
+
+def test_gradients_that_stay_bad_behind_a_finite_loss_are_critical(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 10, grad_norm=1.0)
+    cluster.train(ranks, 55, grad_norm=math.nan)
+
+    description = "That has lasted 50 steps or more, so the run learns nothing. Its trainer may be hiding a NaN loss."
+    expected = alert("critical", 0, "Rank 0 of gpt (7) has gradients that stay NaN or infinite", description)
+    cluster.assert_fires("TrainingGradientsNotFinite", 60, expected)

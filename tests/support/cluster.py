@@ -82,9 +82,13 @@ class Cluster:
     def directory(self, node):
         return self._folder / node
 
-    def start(self, rank=0, node="a", name="gpt", run_id="7", **options):
+    def add_node(self, node):
         directory = self.directory(node)
         self._scanners.setdefault(node, Scanner(StateDirectory(directory), clock=Clock(wall=self._clock.wall)))
+        return directory
+
+    def start(self, rank=0, node="a", name="gpt", run_id="7", **options):
+        directory = self.add_node(node)
         self._ranks.append(Rank(self._start_run(name, run_id=run_id, rank=rank, directory=directory, **options), node))
         return self._ranks[-1]
 

@@ -4,7 +4,20 @@ from __future__ import annotations
 
 from grafana.generator import thresholds as limits
 from grafana.generator.alerts.rule import CRITICAL, EVENTS, WARNING, WHO, Alert
-from grafana.generator.promql import RANK, RUN, RUNNING, ago, call, duration, join, lowest, not_finite, over, per_run
+from grafana.generator.promql import (
+    RANK,
+    RUN,
+    RUNNING,
+    ago,
+    any_one,
+    call,
+    duration,
+    join,
+    lowest,
+    not_finite,
+    over,
+    per_run,
+)
 
 
 def _last(selector: str) -> str:
@@ -22,8 +35,10 @@ def _incident(timestamp: str, counter: str) -> str:
 
 
 def _first_nonfinite_step() -> str:
-    step = join("or", _last("training_nonfinite_onset_step"), _last("training_first_nonfinite_step"))
-    incident = _incident("training_last_nonfinite_timestamp_seconds", "training_nonfinite_losses_total")
+    """-1 for a log that prints no steps."""
+    when = "training_last_nonfinite_timestamp_seconds"
+    step = join("or", _last("training_nonfinite_onset_step"), f"0 * {_last(when)} - 1")
+    incident = _incident(when, "training_nonfinite_losses_total")
     return call("floor", lowest(join(f"and on ({RANK})", step, incident)))
 
 
@@ -46,6 +61,13 @@ def _ended_the_job() -> str:
     gave_up = join(f"unless on ({RANK})", complete, _last("training_progress_ratio") + " >= 1")
     last_loss = not_finite(_last('training_loss{phase!="eval"}'))
     return join("or", raised, join(f"and on ({RANK})", last_loss, join("or", died, gave_up)))
+
+
+def _steps_without_gradients() -> str:
+    streak = "training_nonfinite_gradients_streak"
+    # Hugging Face's Trainer prints 0 when all losses since its last line were NaN.
+    hidden = join(f"and on ({RANK})", f"{streak} > 0", 'training_loss{phase="train"} == 0')
+    return any_one(join("or", f"{streak} >= {limits.GRADIENT_STREAK}", hidden))
 
 
 def _first_failure() -> str:
@@ -91,7 +113,7 @@ def _lost_alerts() -> list[Alert]:
     ]
 
 
-_NAN_SUMMARY = WHO + ' had a NaN or infinite loss at step {{ $value | printf "%.0f" }}'
+_NAN_SUMMARY = WHO + ' had a NaN or infinite loss{{ if ge $value 0.0 }} at step {{ $value | printf "%.0f" }}{{ end }}'
 
 ALERTS = (
     Alert(
@@ -114,6 +136,15 @@ ALERTS = (
         group=EVENTS,
         summary=_NAN_SUMMARY + ", and the run has not recovered",
         description="The loss stays non-finite, or the job ended on it. Checkpoints from after that step are suspect.",
+    ),
+    Alert(
+        name="TrainingGradientsNotFinite",
+        severity=CRITICAL,
+        query=_steps_without_gradients(),
+        group=EVENTS,
+        summary=f"{WHO} has gradients that stay NaN or infinite",
+        description='That has lasted {{ $value | printf "%.0f" }} steps or more, so the run learns nothing. Its trainer '
+        "may be hiding a NaN loss.",
     ),
     Alert(
         name="TrainingRankFailed",

@@ -82,7 +82,8 @@ def _host_queries() -> dict[str, str]:
 
 _GPU, _HOST = _gpu_queries(), _host_queries()
 _GPU_FACTS = (
-    "Its peak on GPU {{ $labels.gpu }} of {{ $labels.instance }} is {{ $value | humanizePercentage }} of the limit."
+    "Its peak on {{ with $labels.gpu }}GPU {{ . }} of {{ end }}{{ $labels.instance }} is "
+    "{{ $value | humanizePercentage }} of the limit."
 )
 _HOST_FACTS = (
     "On {{ $labels.instance }}, {{ $value | humanizePercentage }} of the limit is in use, not counting file cache. "

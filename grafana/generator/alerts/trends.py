@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from grafana.generator import thresholds as limits
 from grafana.generator.alerts.rule import TRENDS, WARNING, WHO, Alert
-from grafana.generator.promql import RANK, RUN, ago, call, duration, highest, join, over, per_run, while_running
+from grafana.generator.promql import (
+    RANK,
+    RUN,
+    ago,
+    any_one,
+    call,
+    duration,
+    highest,
+    join,
+    over,
+    per_run,
+    while_running,
+)
 
 _START = "training_start_timestamp_seconds"
 # Rates and training_loss_max cover up to a minute, so the past must end that much before the present begins.
@@ -26,11 +38,6 @@ def _once_settled(expression: str, past: int) -> str:
     )
     old_enough = join(f"and on ({RANK})", expression, ago(_START, limits.SETTLING_TIME))
     return while_running(join(f"unless on ({RANK})", old_enough, changed))
-
-
-def _any_one(expression: str) -> str:
-    """All ranks tend to be alike here. Choosing by value would change the rank, and restart the hold, each time."""
-    return join("and", expression, highest(join("*", 0, expression)))
 
 
 def _loss_spike() -> str:
@@ -56,9 +63,9 @@ def _throughput_drop() -> str:
     # Steps per second also fall when the batch grows, so they are the last resort.
     share = join(f"or on ({RANK})", *map(_share_of_usual, ("tokens", "samples", "steps")))
     # A standstill is TrainingStalled's business.
-    moving = over("min_over_time", 'training_steps_per_second{phase="train"}', limits.DROP_WINDOW) + " > 0"
-    slow = join(f"and on ({RANK})", join("<", share, limits.DROP_SHARE), moving)
-    return _any_one(_once_settled(slow, limits.DROP_PAST + limits.DROP_WINDOW + _SMOOTHING))
+    stood = over("min_over_time", 'training_steps_per_second{phase="train"}', limits.DROP_WINDOW) + " == 0"
+    slow = join(f"unless on ({RANK})", join("<", share, limits.DROP_SHARE), stood)
+    return any_one(_once_settled(slow, limits.DROP_PAST + limits.DROP_WINDOW + _SMOOTHING))
 
 
 def _restart_loop() -> str:
@@ -72,7 +79,7 @@ def _restart_loop() -> str:
     in_place = call(f"sum {per_rank}", call(f"max by ({RANK}) ", join("or", join(">", counted, seen), seen)))
     finished_once = over("max_over_time", 'training_rank_state{state="complete"}', window) + " == 1"
     looping = join(">=", join("+", moves, in_place), limits.RESTARTS)
-    return _any_one(join(f"unless on ({RUN})", looping, finished_once))
+    return any_one(join(f"unless on ({RUN})", looping, finished_once))
 
 
 ALERTS = (

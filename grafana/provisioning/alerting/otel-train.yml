@@ -23,7 +23,7 @@ groups:
               1,
               (
                 last_over_time(training_nonfinite_onset_step[10m])
-                or last_over_time(training_first_nonfinite_step[10m])
+                or (0 * last_over_time(training_last_nonfinite_timestamp_seconds[10m]) - 1)
               )
               and on (instance, run, run_id, rank) (
                 last_over_time(training_last_nonfinite_timestamp_seconds[10m])
@@ -59,7 +59,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) had a NaN or infinite loss at step {{ .Values.A.Value | printf "%.0f" }}
+      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) had a NaN or infinite loss{{ if ge .Values.A.Value 0.0 }} at step {{ .Values.A.Value | printf "%.0f" }}{{ end }}
       description: No other rank had one at an earlier step. This alert ends 10m after the run's last such loss.
       runbook_url: docs/runbook.md#traininglossnotfinite
   - uid: otel-train-lossnotfinite-critical
@@ -79,7 +79,7 @@ groups:
               1,
               (
                 last_over_time(training_nonfinite_onset_step[10m])
-                or last_over_time(training_first_nonfinite_step[10m])
+                or (0 * last_over_time(training_last_nonfinite_timestamp_seconds[10m]) - 1)
               )
               and on (instance, run, run_id, rank) (
                 last_over_time(training_last_nonfinite_timestamp_seconds[10m])
@@ -142,9 +142,59 @@ groups:
     labels:
       severity: critical
     annotations:
-      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) had a NaN or infinite loss at step {{ .Values.A.Value | printf "%.0f" }}, and the run has not recovered
+      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) had a NaN or infinite loss{{ if ge .Values.A.Value 0.0 }} at step {{ .Values.A.Value | printf "%.0f" }}{{ end }}, and the run has not recovered
       description: The loss stays non-finite, or the job ended on it. Checkpoints from after that step are suspect.
       runbook_url: docs/runbook.md#traininglossnotfinite
+  - uid: otel-train-gradientsnotfinite-critical
+    title: TrainingGradientsNotFinite
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |-
+          (
+            (training_nonfinite_gradients_streak >= 50)
+            or (
+              (training_nonfinite_gradients_streak > 0)
+              and on (instance, run, run_id, rank) (training_loss{phase="train"} == 0)
+            )
+          )
+          and topk by (run, run_id) (
+            1,
+            0
+            * (
+              (training_nonfinite_gradients_streak >= 50)
+              or (
+                (training_nonfinite_gradients_streak > 0)
+                and on (instance, run, run_id, rank) (training_loss{phase="train"} == 0)
+              )
+            )
+          )
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: 1 + 0 * $A
+    for: 0s
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: critical
+    annotations:
+      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) has gradients that stay NaN or infinite
+      description: That has lasted {{ .Values.A.Value | printf "%.0f" }} steps or more, so the run learns nothing. Its trainer may be hiding a NaN loss.
+      runbook_url: docs/runbook.md#traininggradientsnotfinite
   - uid: otel-train-rankfailed-critical
     title: TrainingRankFailed
     condition: B
@@ -920,7 +970,7 @@ groups:
       severity: warning
     annotations:
       summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) may run out of GPU memory
-      description: Its peak on GPU {{ .Labels.gpu }} of {{ .Labels.instance }} is {{ .Values.A.Value | humanizePercentage }} of the limit. It has come near the limit, is growing towards it, or has caught an OOM error.
+      description: Its peak on {{ with .Labels.gpu }}GPU {{ . }} of {{ end }}{{ .Labels.instance }} is {{ .Values.A.Value | humanizePercentage }} of the limit. It has come near the limit, is growing towards it, or has caught an OOM error.
       runbook_url: docs/runbook.md#traininggpuoomrisk
   - uid: otel-train-gpuoomrisk-critical
     title: TrainingGpuOomRisk (critical)
@@ -1045,7 +1095,7 @@ groups:
       severity: critical
     annotations:
       summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) is about to run out of GPU memory
-      description: Its peak on GPU {{ .Labels.gpu }} of {{ .Labels.instance }} is {{ .Values.A.Value | humanizePercentage }} of the limit. Allocations keep needing retries, or growth reaches the limit within minutes.
+      description: Its peak on {{ with .Labels.gpu }}GPU {{ . }} of {{ end }}{{ .Labels.instance }} is {{ .Values.A.Value | humanizePercentage }} of the limit. Allocations keep needing retries, or growth reaches the limit within minutes.
       runbook_url: docs/runbook.md#traininggpuoomrisk
   - uid: otel-train-hostoomrisk-warning
     title: TrainingHostOomRisk
@@ -1303,7 +1353,7 @@ groups:
                     )
                     < 0.7
                   )
-                  and on (instance, run, run_id, rank) (min_over_time(training_steps_per_second{phase="train"}[4m]) > 0)
+                  unless on (instance, run, run_id, rank) (min_over_time(training_steps_per_second{phase="train"}[4m]) == 0)
                 )
                 and on (instance, run, run_id, rank) training_start_timestamp_seconds offset 10m
               )
@@ -1345,7 +1395,7 @@ groups:
                       )
                       < 0.7
                     )
-                    and on (instance, run, run_id, rank) (min_over_time(training_steps_per_second{phase="train"}[4m]) > 0)
+                    unless on (instance, run, run_id, rank) (min_over_time(training_steps_per_second{phase="train"}[4m]) == 0)
                   )
                   and on (instance, run, run_id, rank) training_start_timestamp_seconds offset 10m
                 )

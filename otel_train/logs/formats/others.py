@@ -5,7 +5,7 @@ from otel_train.logs.formats.format import Format
 
 HUGGING_FACE = Format(
     name="hugging-face",
-    lines=r"\{'\w*(loss|runtime)': .*'epoch': ",
+    lines=r"^(?=.*'epoch': ).*?'\w{0,80}(loss|runtime)': ",
     # The closing line's loss and rates are means over the whole run.
     rewrites={r"\{'train_runtime'.*": ""},
     finished=r"\{'train_runtime': ",

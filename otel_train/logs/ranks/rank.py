@@ -82,18 +82,14 @@ class LoggedRank:
         if owner and owner[0] == source:
             owner[2] = now
             return True
-        has_loss = role.LOSS in record.numbers
-        if (
-            owner
-            and (has_loss or owner[1] == record.format)
-            and not (has_loss and self._takes_over(record, owner, now))
-        ):
-            if owner[1] != record.format:
-                self.figures.store_values(record)
-            return False
-        if has_loss:
+        if role.LOSS in record.numbers and (not owner or self._takes_over(record, owner, now)):
             self.owners[record.phase] = [source, record.format, now]
-        return True
+            return True
+        if not owner or not (role.LOSS in record.numbers or record.beside_steps or owner[1] == record.format):
+            return True
+        if owner[1] != record.format:
+            self.figures.store_values(record)
+        return False
 
     def _takes_over(self, record: Record, owner: list[Any], now: float) -> bool:
         is_new = self.course.compare(record.numbers) in (1, None) or self.life.state != catalog.RUNNING

@@ -23,10 +23,10 @@ def encoding_of(head: bytes) -> str:
     for mark, encoding in _BOMS.items():
         if head.startswith(mark):
             return encoding
-    # With no mark, UTF-16 shows as ASCII with every other byte 0.
-    even, odd = head[:64:2], head[1:64:2]
-    if len(odd) >= 4 and all(even) != all(odd) and not (any(even) and any(odd)):
-        return "utf-16-le" if all(even) else "utf-16-be"
+    # With no mark, UTF-16 shows by the zero that comes with each ASCII character.
+    even, odd = head[:128:2].count(0), head[1:128:2].count(0)
+    if max(even, odd) >= max(4, 8 * min(even, odd), len(head[:128]) // 8):
+        return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
 
 

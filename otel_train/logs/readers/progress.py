@@ -7,6 +7,7 @@ from typing import Any
 
 from otel_train import catalog
 from otel_train.logs import record as role
+from otel_train.logs.keyed import parse_number
 from otel_train.logs.readers.lines import encoding_of
 from otel_train.logs.readers.reader import RECOGNISED, Context
 from otel_train.logs.record import Record
@@ -38,7 +39,8 @@ class ProgressReader:
 
 
 def _records(stage: str, document: dict[str, Any]) -> list[Record]:
-    values = {name: value for key, value in document.items() if isinstance(value, float) and (name := as_name(key))}
+    numbers = ((as_name(key), parse_number(str(value))) for key, value in document.items())
+    values = {name: number.value for name, number in numbers if name and number and not number.unit}
     if stage == "complete":
         return [Record(values=values, beside_steps=True), Record(ending=COMPLETED)]
     if stage == "failed":
@@ -51,16 +53,15 @@ def _records(stage: str, document: dict[str, Any]) -> list[Record]:
 
 
 def _progress(stage: str, values: dict[str, float]) -> dict[str, float]:
-    """Figures of an earlier stage may still be there, so those that name this one come first."""
-    numbers = {}
-    names = sorted(values, key=lambda name: (stage in name, ("preflight" in name) == ("preflight" in stage)))
-    for name in names:
+    """Figures of an earlier stage may still be there, so those that name this one win."""
+    main = [name for name in values if "preflight" not in name]
+    in_preflight = "preflight" in stage or not any("completed_" in name for name in main)
+    numbers: dict[str, float] = {}
+    for name in sorted(values if in_preflight else main, key=lambda name: (stage in name, "preflight" in name)):
         if "completed_" in name:
-            numbers = {role.DONE: values[name]}
-            if (total := values.get(name.replace("completed_", "total_"))) is not None:
-                numbers[role.TOTAL] = total
-    for name in names:
-        if name.endswith("_per_second"):
+            numbers[role.DONE] = values[name]
+            numbers[role.TOTAL] = values.get(name.replace("completed_", "total_"), 0.0)
+        elif name.endswith("_per_second"):
             numbers[role.ITEM_RATE] = values[name]
         elif name.endswith("eta_seconds"):
             numbers[role.ETA] = values[name]

@@ -89,7 +89,7 @@ class Messages:
                 record.fingerprint = f"{format.mirrored == 'with its time' and line.time} {printed[-7:]}"
             if format.steps_in_bar and (bar := self._state.get("last_bar")):
                 self._state["training_bar"] = numbers[role.TOTAL_STEPS] = bar[1]
-                numbers[role.STEP] = bar[0]
+                numbers.setdefault(role.STEP, bar[0])
 
     def _read_bar(self, count: float, total: float) -> list[Record]:
         """The bar that a loss was printed through is training's. Other untitled ones are evaluation's."""
