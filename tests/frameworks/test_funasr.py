@@ -42,6 +42,8 @@ def test_each_ranks_numbers_are_the_trainers_own(follow, train, tmp_path, entry)
         for rank in (0, 1):
             last = truth(tmp_path, rank, tag="train")[-1]
             assert metrics.value("training_step", rank=rank, run="real") == last["step"] == 20
+            assert metrics.state(rank=rank) == "complete"
+            assert metrics.value("training_value", rank=rank, phase="train", name="data_slice") == 1
             assert metrics.value("training_epoch", rank=rank) == last["epoch"]
             assert metrics.value("training_learning_rate", rank=rank) == pytest.approx(last["lr"], rel=1e-3)
             for name, size in RANK_0_MEMORY_GIB.items():

@@ -32,11 +32,13 @@ def losses(tmp_path):
 
 def test_the_monitors_lines_give_mindspores_own_numbers(follow, train, losses, tmp_path):
     exporter = follow("console.log")
-    train("model().fit(3, data(), data(2), callbacks=[Truth(), LossMonitor(), TimeMonitor()])")
+    console = train("model().fit(3, data(), data(2), callbacks=[Truth(), LossMonitor(), TimeMonitor()])")
+    step_milliseconds = float(re.findall(r"Train epoch time: .* per step time: (\S+) ms", console)[-1])
     evaluation = truth(tmp_path, phase="eval")[-1]
 
     def check(metrics):
         assert metrics.value("training_epoch") == 3
+        assert metrics.value("training_steps_per_second", phase="train") == pytest.approx(1000 / step_milliseconds)
         assert metrics.by("phase", "training_loss") == pytest.approx(
             {"train": losses()[-1], "eval": evaluation["loss"]}
         )

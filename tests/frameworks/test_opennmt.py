@@ -45,6 +45,7 @@ def test_steps_rates_and_scores_are_as_printed(follow, job, tmp_path):
     eval_loss, perplexity, bleu = numbers_in_last("for step 100: loss = # ; perplexity = # ; bleu = #", console)
 
     def check(metrics):
+        assert metrics.state() == "complete"
         assert metrics.value("training_step") == step == 100
         assert metrics.value("training_learning_rate") == learning_rate == 0.01
         assert metrics.by("phase", "training_loss") == {"train": loss, "eval": eval_loss}

@@ -23,6 +23,7 @@ def test_two_ranks_logs_give_what_the_recipe_reported(follow, job, reported, tmp
 
     def check(metrics):
         for rank in (0, 1):
+            assert metrics.state(rank=rank) == "complete"
             assert metrics.value("training_step", rank=rank) == len(reported("train/loss", rank)) == 15
             loss = metrics.value("training_loss", rank=rank, phase="train")
             assert loss == printed(reported("train/loss", rank)[-1], 6)

@@ -42,12 +42,13 @@ def test_the_em_objective_is_the_loss(follow, job, script):
     eventually(exporter, check)
 
 
-def test_bpe_has_a_rank_and_no_loss(follow, job, script):
+def test_bpe_has_merges_and_no_loss(follow, job, script):
     exporter = follow("console.log")
-    job(*script("sentencepiece.SentencePieceTrainer.train(input='corpus.txt', model_type='bpe', **OPTIONS)"))
+    console = job(*script("sentencepiece.SentencePieceTrainer.train(input='corpus.txt', model_type='bpe', **OPTIONS)"))
+    merges = int(re.findall(r"(?:Added: freq=\d+ size=|Completed )(\d+)", console)[-1])
 
     def check(metrics):
-        assert metrics.value("training_rank_info", run="real") == 1
+        assert (metrics.state(run="real"), metrics.value("training_value", name="merges")) == ("complete", merges)
         assert (metrics.select("training_loss"), failures(metrics)) == ([], {})
 
     eventually(exporter, check)
