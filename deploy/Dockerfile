@@ -13,8 +13,10 @@ RUN python -m venv /opt/otel-train \
 
 FROM $BASE
 COPY --from=build /opt/otel-train /opt/otel-train
+# The base has no compiled standard library, and a read-only root could not keep one. This saves 3/4 of the start-up.
+RUN /opt/otel-train/bin/otel-train --version
 # A number, so that Kubernetes can tell that it is not root.
 USER 65532:65532
 EXPOSE 9464
 ENTRYPOINT ["/opt/otel-train/bin/otel-train"]
-CMD ["serve", "--dir=/run/otel-train", "--host=::"]
+CMD ["serve", "--dir=/run/otel-train", "--host=::", "--stay-up"]

@@ -12,3 +12,5 @@ patches:
   - target: {kind: Job, group: batch}
     patch: |
       - {op: move, from: /spec/trainerName, path: /spec/template/spec/containers/0/name}
+      # Last, so that it stops before a service mesh's proxy does.
+      - {op: move, from: /spec/template/spec/initContainers/0, path: /spec/template/spec/initContainers/-}

@@ -22,7 +22,7 @@ spec:
           image: otel-train.invalid/otel-train # set yours under `images`
           imagePullPolicy: IfNotPresent
           restartPolicy: Always
-          args: [serve, --dir=/run/otel-train, "--host=::", --linger=25]
+          args: [serve, --dir=/run/otel-train, "--host=::", --stay-up, --linger=25]
           ports:
             - {name: otel-train, containerPort: 9464}
           volumeMounts:

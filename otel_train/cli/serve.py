@@ -31,6 +31,7 @@ _TIDY_SECONDS = 5.0
 @click.option(
     "--follow", "patterns", metavar="GLOB", multiple=True, help="Export the logs that match. Quote it. May be repeated."
 )
+@click.option("--stay-up", is_flag=True, help="Log bad OTLP settings or a taken port, and go on. For sidecars.")
 @options.directory
 @options.endpoint
 @options.linger
@@ -38,6 +39,7 @@ _TIDY_SECONDS = 5.0
 @log_options
 def serve(
     patterns: tuple[str, ...],
+    stay_up: bool,
     directory: StateDirectory,
     endpoint: Endpoint,
     linger: float,
@@ -45,14 +47,15 @@ def serve(
     log_options: Callable[[], LogOptions],
 ) -> None:
     """Serve this node's ranks until signalled, and push them if an OTLP endpoint is set."""
-    signals = StopSignals()
+    signals = StopSignals(heed_ignoring=True)
     log_to_stderr()
     follower = _follow(patterns, directory, log_options(), retain) if patterns else None
-    service = start_service(directory, endpoint, retain)
+    service = start_service(directory, endpoint, retain, stay_up=stay_up)
     click.get_current_context().call_on_close(service.close)
     if follower:
         service.scanner.own_samples = follower.own_samples
-    logger.info("Serving %s at %s/metrics", directory.path, service.url)
+    if service.url:
+        logger.info("Serving %s at %s/metrics", directory.path, service.url)
     next_tidy = 0.0
     while not signals.count:
         service.announce()
@@ -78,9 +81,9 @@ def _follow(patterns: tuple[str, ...], directory: StateDirectory, log_options: L
     return follower
 
 
-def start_service(directory: StateDirectory, endpoint: Endpoint, retain: float) -> Service:
+def start_service(directory: StateDirectory, endpoint: Endpoint, retain: float, *, stay_up: bool = False) -> Service:
     log_to_stderr()
     try:
-        return Service(directory, endpoint, retain)
+        return Service(directory, endpoint, retain, stay_up=stay_up)
     except (ListenError, OtlpSetupError) as error:
         raise click.ClickException(str(error)) from error

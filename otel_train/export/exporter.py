@@ -28,11 +28,13 @@ POLL_SECONDS = 0.1
 class StopSignals:
     """Counts SIGTERM and SIGINT. As PID 1, a process without these handlers would ignore them."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, heed_ignoring: bool = False) -> None:
         self.count = 0
         self.impatient = False
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._note)
+        signal.signal(signal.SIGINT, self._note)
+        # A job's script may have ruled that the scheduler's SIGTERM is not for us.
+        if not heed_ignoring or signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
+            signal.signal(signal.SIGTERM, self._note)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
     def _note(self, number: int, frame: FrameType | None) -> None:
@@ -59,11 +61,13 @@ class Exporter:
         self._scrapers = Scrapers()
         self._problem = ""
         self.url: str | None = None
+        self.otlp_failed = False
 
     def listen(self, endpoint: Endpoint) -> None:
         access, listener = Access(endpoint), listen(endpoint.host, endpoint.port)
         reader = PrometheusReader(self._resource)
         server = MetricsServer(listener, access, self.scanner, reader, self._history, self._scrapers)
+        server.otlp_failed = self.otlp_failed
         address = server.address(endpoint.advertise_host)
         try:
             self._target_file = TargetFile(endpoint.file_sd, address, access.scheme) if endpoint.file_sd else None

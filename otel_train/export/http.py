@@ -50,6 +50,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         self.history = history
         self.scrapers = scrapers
         self.access = access
+        self.otlp_failed = False
         self._refusals: set[str] = set()
         threading.Thread(target=self.serve_forever, args=(0.2,), name="otel-train-http", daemon=True).start()
 
@@ -117,7 +118,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_health(self, scan: Scan) -> None:
         self.server.reader.expose(scan)  # what would break a scrape must break this too
         skipped = ", ".join(f"{count} {reason}" for reason, count in scan.skipped.items() if count)
-        if skipped and not scan.ranks:
+        if self.server.otlp_failed:
+            self._reply(HTTPStatus.SERVICE_UNAVAILABLE, b"OTLP is off, as its settings are bad. The log says why.\n")
+        elif skipped and not scan.ranks:
             self._reply(HTTPStatus.SERVICE_UNAVAILABLE, f"Every rank file is skipped: {skipped}\n".encode())
         else:
             self._reply(HTTPStatus.OK, f"ok, but skipping rank files: {skipped}\n".encode() if skipped else b"ok\n")

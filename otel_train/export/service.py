@@ -3,28 +3,51 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import time
 
 from otel_train.export.endpoint import Endpoint
 from otel_train.export.exporter import POLL_SECONDS, Exporter
+from otel_train.export.otlp import OtlpSetupError
 from otel_train.listening import ListenError
 from otel_train.store import locks, presence
 from otel_train.store.directory import StateDirectory
+from otel_train.store.scanner import Scan
+
+logger = logging.getLogger("otel_train")
 
 # An exporter that a rank started gives up the port within a second of seeing our lock.
 _HANDOVER_SECONDS = 3.0
 
 
 class Service(Exporter):
-    def __init__(self, directory: StateDirectory, endpoint: Endpoint, retain: float) -> None:
+    def __init__(self, directory: StateDirectory, endpoint: Endpoint, retain: float, *, stay_up: bool = False) -> None:
+        """With `stay_up`, what cannot be set up is logged and not raised."""
         super().__init__(directory, retain)
         self._directory = directory
-        self._port = endpoint.port
+        self._endpoint = endpoint
         self._lock: locks.Lock | None = None
         self.announce()
         # First, so that bad OTLP settings leave no target file behind.
-        self.start_otlp()
-        self._take_port(endpoint)
+        try:
+            self.start_otlp()
+        except OtlpSetupError as error:
+            if not stay_up:
+                raise
+            self.otlp_failed = True
+            logger.error("Going on without OTLP. %s", error)
+        try:
+            self._take_port()
+        except ListenError as error:
+            if not stay_up:
+                raise
+            logger.error("Trying again every few seconds. %s", error)
+
+    def tidy(self) -> Scan | None:
+        if not self.url:
+            with contextlib.suppress(ListenError):
+                self.listen(self._endpoint)
+        return super().tidy()
 
     def announce(self) -> None:
         """Tell ranks that the directory is served, and again if it was deleted."""
@@ -34,7 +57,7 @@ class Service(Exporter):
                 return
             self._release()
             self._directory.create()
-            self._lock = locks.acquire(self._directory, presence.SERVE_LOCK, self._port)
+            self._lock = locks.acquire(self._directory, presence.SERVE_LOCK, self._endpoint.port)
 
     def close(self) -> None:
         super().close()
@@ -45,13 +68,13 @@ class Service(Exporter):
             self._lock.release()
             self._lock = None
 
-    def _take_port(self, endpoint: Endpoint) -> None:
+    def _take_port(self) -> None:
         status = presence.read_status(self._directory)
-        held_by_detached = status and status.url and status.url.endswith(f":{self._port}")
+        held_by_detached = status and status.url and status.url.endswith(f":{self._endpoint.port}")
         deadline = time.monotonic() + (_HANDOVER_SECONDS if held_by_detached else 0.0)
         while not self.url:
             try:
-                self.listen(endpoint)
+                self.listen(self._endpoint)
             except ListenError:
                 if time.monotonic() >= deadline:
                     raise

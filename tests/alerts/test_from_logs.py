@@ -44,7 +44,7 @@ def test_last_weeks_nan_and_failure_in_a_live_log_are_silent_and_so_is_its_end(c
 
 
 def test_a_nan_in_a_log_with_no_steps_warns(cluster, train):
-    train(30, lambda step: "loss: nan" if step == 4 else "loss: 2.0")
+    train(35, lambda step: "loss: nan" if step == 4 else "loss: 2.0")
 
     description = "No other rank had one at an earlier step. This alert ends 10m after the run's last such loss."
     expected = alert("warning", 0, "Rank 0 of gpt (7) had a NaN or infinite loss", description)

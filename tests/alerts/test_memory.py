@@ -129,7 +129,7 @@ def test_ranks_that_leak_alike_and_take_turns_at_the_top_still_alert(cluster):
         for rank in ranks:
             rank.on_gpu(92, limit=noise.uniform(99, 101))
 
-    cluster.assert_fired(f"{GPU} warning 7 0")
+    cluster.assert_fired(f"{GPU} warning 7", which_rank=False)
 
 
 @pytest.mark.parametrize("cache", [None, 0, "shrinking"], ids=["no cgroup", "no cache", "cache gives way"])

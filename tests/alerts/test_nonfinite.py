@@ -138,8 +138,12 @@ def test_two_jobs_of_one_name_have_an_alert_each(cluster):
     cluster.assert_fires(NAME, 15, warning(0, 6, "1"), warning(1, 900, "2"))
 
 
-def test_fp16_overflow_with_a_finite_loss_is_silent(cluster):
-    cluster.train(cluster.job(), 3 * MINUTE, grad_norm=math.inf)
+def test_fp16_overflow_in_warm_up_and_now_and_then_is_silent(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 3 * MINUTE, every=5, grad_norm=math.inf)
+    for second in cluster.seconds(3 * MINUTE):
+        for rank in ranks:
+            rank.step(grad_norm=1.0 if second % 15 else math.nan)
 
     cluster.assert_silent()
 
@@ -166,7 +170,7 @@ def test_leaving_the_loop_on_a_nan_is_critical_unless_that_was_the_last_step(clu
 
 
 def test_gradients_that_stay_bad_behind_a_finite_loss_are_critical(cluster):
-    ranks = cluster.job()
+    ranks = [cluster.start()]
     cluster.train(ranks, 10, grad_norm=1.0)
     cluster.train(ranks, 55, grad_norm=math.nan)
 

@@ -136,6 +136,21 @@ def test_bad_settings_are_errors_that_name_the_cause(processes, arguments, env, 
     assert "Traceback" not in command.log
 
 
+def test_a_sidecar_outlives_bad_otlp_settings_and_a_taken_port(processes, start_run):
+    start_run().step(2.5)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        exporter = processes.otel_train(
+            "serve", "--stay-up", "--port", port, env={**OTLP, "OTEL_METRIC_EXPORT_INTERVAL": "x"}
+        )
+        wait_for(lambda: "is in use" in exporter.log)
+
+    assert wait_for(lambda: Metrics.fetch(f"http://127.0.0.1:{port}")).value("training_loss") == 2.5
+    assert "OTEL_METRIC_EXPORT_INTERVAL" in exporter.log
+    with pytest.raises(OSError, match="503"):
+        open_url(f"http://127.0.0.1:{port}/healthz")
+
+
 def test_dump_prints_what_is_served(processes):
     processes.python("Run('损失').step(2.5)").finish()
     served = Metrics.fetch(processes.serve().url)

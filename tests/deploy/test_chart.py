@@ -1,6 +1,7 @@
 """What `helm template` gives. test_kubernetes.py puts it to an API server."""
 
 import json
+import os
 
 import pytest
 import yaml
@@ -53,6 +54,18 @@ def test_the_pod_monitor_selects_the_sidecars_port():
     assert monitor["namespaceSelector"] == {"any": True}
 
 
+def test_the_component_keeps_a_jobs_own_containers_and_comes_last(tmp_path):
+    spec = {"containers": [{"name": "main"}, {"name": "board"}], "initContainers": [{"name": "proxy"}]}
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "a"}, "spec": {"template": {"spec": spec}}}
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    component = os.path.relpath(ROOT / "deploy/kustomize", tmp_path)
+    (tmp_path / "kustomization.yaml").write_text(json.dumps({"resources": ["job.yaml"], "components": [component]}))
+
+    pod = only(kustomize(tmp_path), "Job")["spec"]["template"]["spec"]
+    assert [(one["name"], "env" in one) for one in pod["containers"]] == [("main", True), ("board", False)]
+    assert [one["name"] for one in pod["initContainers"]] == ["proxy", "otel-train"]
+
+
 def test_with_grafana_as_the_engine_prometheus_only_records():
     objects = render("alerts.engine=grafana", "grafana.dataSourceUid=mimir", "alerts.runbookUrl=https://example.com/r")
 
@@ -88,7 +101,7 @@ def test_a_cluster_without_admission_policies_gets_the_rest_and_needs_no_image()
         ("image.repository=", "Set image.repository"),
         ("alerts.engine=both", "engine"),
         ("sidecar.lingr=5", "lingr"),
-        ("sidecar.memory=lots", "memory"),
+        ("sidecar.memory=32Mi", "memory"),
         ("sidecar.runAsUser=0", "runAsUser"),
         ("podMonitor.interval=60s", "interval"),
         ("networkPolicy.enabled=true", "Set networkPolicy.namespaces"),

@@ -1,6 +1,13 @@
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
 import pytest
 import yaml
 
+from tests.support.metrics import Metrics
 from tests.support.servers import RULE_FILE, Prometheus
 from tests.support.slurm import Slurm
 from tests.support.system import ROOT, wait_for
@@ -39,4 +46,30 @@ def test_two_users_jobs_on_the_same_nodes_are_scraped_to_their_ends(processes, n
     wait_for(lambda: last_states(endless) == [("0", "terminated"), ("1", "terminated")], 60)
     wait_for(lambda: not list(targets.iterdir()) and not slurm.run(0, "squeue", "--noheader"), 60)
     assert "JobState=COMPLETED" in slurm.run(0, "scontrol", "show", "job", brief)
-    assert prometheus.firing() == []
+    assert prometheus.query("last_over_time(ALERTS[10m])") == []  # not even a pending one
+
+
+def test_the_wrapper_leaves_slurms_signals_to_the_command_and_serves_its_end(processes, network, tmp_path):
+    script = processes.script("""
+        for number in (signal.SIGUSR1, signal.SIGTERM):
+            signal.signal(number, lambda *_: print("saved", flush=True))
+        with Run() as run:
+            pause()
+        sys.exit(3)
+    """)
+    env = {"OTEL_TRAIN_FILE_SD": tmp_path, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    job = processes.start(ROOT / "deploy/slurm/with-exporter", sys.executable, script, env=env)
+    job.line()
+    (target,) = wait_for(lambda: list(tmp_path.glob("*.json")))
+    url = "http://127.0.0.1:" + json.loads(target.read_text())[0]["targets"][0].rpartition(":")[2]
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        os.killpg(job.pid, number)
+        assert job.line() == "saved"
+    assert Metrics.fetch(url).state() == "running"
+    assert "until the final state" not in job.log
+
+    job.go_on()
+    wait_for(lambda: "until the final state" in job.log)
+    assert Metrics.fetch(url).state() == "terminated"
+    job.finish(3)
+    assert not target.exists()

@@ -141,10 +141,11 @@ class Cluster:
         ]
         self._promtool([rule for rule in ALERT_RULES if rule["alert"] == name], 5, alert_rule_test=cases)
 
-    def assert_fired(self, *alerts):
-        """These, each as "name severity run_id rank", are all that ever fired."""
+    def assert_fired(self, *alerts, which_rank=True):
+        """These, each as "name severity run_id rank", are all that ever fired. Among equals, any one rank will do."""
         names = ("alertname", "severity", "run_id", "rank")
         ever = f'group by ({", ".join(names)}) (last_over_time(ALERTS{{alertstate="firing"}}[1d]))'
+        ever = ever if which_rank else f"count without (rank) ({ever})"
         expected = [{"labels": _series("", zip(names, alert.split(), strict=False)), "value": 1} for alert in alerts]
         case = {"expr": ever, "eval_time": f"{self.now}s", "exp_samples": expected}
         self._promtool(ALERT_RULES, SCRAPE_SECONDS, promql_expr_test=[case])

@@ -17,7 +17,7 @@ sidecar:
   runAsUser: 65532
   # Each is the request and the limit, or a Guaranteed pod would lose that class and its pinned CPUs.
   cpu: 100m
-  memory: 128Mi
+  memory: 128Mi # at least 64Mi
   stateSize: 16Mi
 
 # kube-prometheus-stack reads only the PodMonitors and PrometheusRules that are labelled with its release's name.

@@ -143,8 +143,8 @@ ALERTS = (
         query=_steps_without_gradients(),
         group=EVENTS,
         summary=f"{WHO} has gradients that stay NaN or infinite",
-        description='That has lasted {{ $value | printf "%.0f" }} steps or more, so the run learns nothing. Its trainer '
-        "may be hiding a NaN loss.",
+        description='That has lasted {{ $value | printf "%.0f" }} steps or more, so the run learns nothing. '
+        "Its trainer may be hiding a NaN loss.",
     ),
     Alert(
         name="TrainingRankFailed",
