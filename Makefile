@@ -36,6 +36,7 @@ drill: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/step_overhead.py
 	$(BIN)/python -m benchmarks.sidecar_footprint
+	$(BIN)/python -m benchmarks.log_reading
 
 clean:
 	rm -rf $(VENV) .venv-* .tools
