@@ -11,7 +11,7 @@ from otel_train.logs import record as role
 from otel_train.logs.formats.format import Format
 from otel_train.logs.layout import Field, Layout
 from otel_train.logs.record import Record
-from otel_train.logs.vocabulary import ONLY_IF_ALONE, meaning
+from otel_train.logs.vocabulary import meaning
 
 _KEYED = Format(name="keyed", steps_span_epochs=True)
 _NUMBER = re.compile(
@@ -46,9 +46,10 @@ def _layout(keys: tuple[tuple[str, str], ...], phase: str | None, format: Format
     fields = []
     for place, (key, unit) in enumerate(keys):
         known = meaning(key, format.keys)
-        # Such keys come one at a time, so being alone proves nothing.
-        if known.role == role.LOSS and known.grade == ONLY_IF_ALONE and format is not _KEYED:
-            known = known._replace(role=None)
         # A tag that we do not know keeps its whole path.
-        fields.append(Field(known._replace(name=key) if not known.role and "/" in key else known, place, unit=unit))
+        fields.append(
+            Field(
+                known._replace(name=key) if known.role in (None, role.LOSS) and "/" in key else known, place, unit=unit
+            )
+        )
     return Layout(fields, phase, format)

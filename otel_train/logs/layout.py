@@ -73,7 +73,7 @@ class Layout:
 
     def _arrange(self, fields: list[Field]) -> _Part:
         part = _Part()
-        parts_of_loss = sum(one.meaning.role == role.LOSS for one in fields) > 1
+        parts_of_loss = sum(one.meaning.role == role.LOSS for one in fields) > 1 or not self.format.lone_losses
         has_epoch = any(one.meaning.role == role.EPOCH for one in fields)
         for one in sorted(fields, key=lambda one: one.meaning.grade):
             meaning, purpose = one.meaning, one.meaning.role

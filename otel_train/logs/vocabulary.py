@@ -50,7 +50,7 @@ _LOSS_GRADES = tuple(
         re.compile,
         (
             "(batch_|step_|cur_|current_|metrics_)?loss(_step|_batch)?",
-            "(total_|lm_|reduced_)?loss(es)?(_total|_all)?(_value)?",
+            "(total_|lm_|reduced_|generator_)?loss(es)?(_total|_all)?(_value)?",
             "(avg|average|mean|running|epoch|smoothed)_loss|loss_(avg|mean|epoch)|cost",
             r"(?!(best|min|max|lowest|last|prev|previous|final|initial)_)\w{1,60}_loss",
         ),

@@ -153,8 +153,9 @@ def test_routine_infinite_losses_do_not_take_the_blame_for_a_divergence(cluster)
     for step in cluster.seconds(120):
         ranks[0].step(math.inf if step % 50 == 5 else 2.0)
         ranks[1].step(math.nan if step == 120 else 2.0)
-    cluster.train(ranks, 90, loss=math.nan)
+    cluster.train(ranks, 90, loss=math.nan, grad_norm=math.nan)
 
+    cluster.assert_alerts("TrainingGradientsNotFinite", {210: []})
     cluster.assert_alerts(NAME, {210: [warning(1, 120), critical(1, 120)]})
 
 

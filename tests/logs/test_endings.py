@@ -37,6 +37,15 @@ ENDS = {
     f"{TRACEBACK}MemoryError\n\nDuring handling of the above exception, another occurred:\n{TRACEBACK}OSError: x": "oom",
     "run.sh: line 3:  4242 Killed                  python train.py": "killed",
     "Killed": "killed",
+    "run.sh: line 5: 123 Aborted                 (core dumped) python train.py": "killed",
+    "[ERROR] [launch.py:322:sigkill_handler] ['python', 'train.py'] exits with return code = -9": "killed",
+    "srun: error: node1: task 0: Exited with exit code 1": "exception",
+    "[F ProcessGroupNCCL.cpp:1153] ProcessGroupNCCL's watchdog got stuck for 600 seconds": "collective_timeout",
+    "Batch 3: Invalid loss, terminating training": "nonfinite",
+    f"ERROR:tensorflow:Model diverged with loss = NaN.\n{TRACEBACK}a.NanLossDuringTrainingError: NaN loss": "nonfinite",
+    f"{TRACEBACK}RuntimeError: \n-------\n- Memory not enough:": "oom",
+    f"[WARNING] 3 allocator cache flushes since the last step\n{TRACEBACK}KeyError: 1": "exception",
+    f"WARNING: failed to allocate, retrying\n{TRACEBACK}MemoryError": "oom",
     "Segmentation fault (core dumped)": "killed",
 }
 
@@ -97,6 +106,12 @@ def test_a_bar_that_is_drawn_once_more_at_the_exit_does_not_undo_the_failure(dum
     assert failures(dump(f"{frame(7)}{TRACEBACK}KeyError: 1\n{frame(8)}\n")) == [(0, "exception", 1)]
 
 
+def test_an_error_with_no_traceback_before_the_first_step_is_noise(dump):
+    metrics = dump(f"AttributeError: 'MessageFactory' object has no attribute 'GetPrototype'\n{STEPS}")
+
+    assert (failures(metrics), metrics.value("training_restarts_total")) == ([], 0)
+
+
 def test_training_that_begins_again_is_a_restart(dump):
     metrics = dump(f"{STEPS}step=3 loss=nan lr=1\nMemoryError\n{STEPS}")
 
@@ -123,6 +138,12 @@ def epochs(first, last, total, line):
         ("Epoch 1/2\nloss=1.0\nloss=1.0\nEpoch 2/2\nloss=1.0", "running"),
         (f"{STEPS}2026-01-02 03:04:05 INFO Training finished.", "complete"),
         (f"{STEPS}Finished Training", "complete"),
+        (f"{STEPS}INFO:tensorflow:Loss for final step: 1.61.", "complete"),
+        (f"{STEPS}FatalError: `Termination signal` is detected by the operating system.", "terminated"),
+        (
+            "epoch: 0/1, total step: 9, (loss_avg_rank: 1)\ntime_escaped_epoch: 0.5 hours, estimated to finish 4 data_slices",
+            "running",
+        ),
         (f"{STEPS}We will mail you when training is finished.", "running"),
         (f"{STEPS}Training complete!\nstep=3 loss=1", "running"),
         (f"{STEPS}Training complete!\n{TRACEBACK}OSError: disk full", "failed"),

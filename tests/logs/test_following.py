@@ -203,6 +203,30 @@ def test_a_quiet_job_passes_its_stall_limit_and_a_finished_one_ends(following, c
     assert following.after(WEEK).by("run", "training_step") == {"quiet": 80}
 
 
+def test_an_outage_of_the_exporter_or_the_job_teaches_no_stall_limit(following, clock):
+    following.start()
+    for step in (*range(1, 9), "exporter down", 9, "job down", 3):
+        if isinstance(step, str):
+            clock.advance(7200)
+            following.start() if step == "exporter down" else None
+        else:
+            following.write(f"step={step} loss=1\n")
+            metrics = following.after(5)
+
+    assert metrics.value("training_stall_limit_seconds") == 300
+
+
+def test_each_attempt_that_fails_before_its_first_step_counts(following):
+    following.start()
+    for text in (lines(1, 3) + "KeyboardInterrupt\n", "MemoryError\n", "MemoryError\n"):
+        following.after(200)
+        following.write(text)
+        following.after()
+
+    expected = {"failures_total reason=oom": 2, "restarts_total": 2}
+    assert following.after(3).summary(*expected) == expected
+
+
 def test_a_failure_is_confirmed_after_a_moment_and_takes_the_silent_ranks_with_it(following):
     following.start()
     following.write("[rank0]: step=1 loss=1\n[rank1]: step=1 loss=1\n[rank1]: MemoryError\n[rank0]: step=1 lr=1\n")

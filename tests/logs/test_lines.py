@@ -136,6 +136,34 @@ CASES = {
         "epoch: [ 2/ 90], step:[ 10/ 500], loss:[1.5/1.75], time:[120.5], lr:[0.01]",
         {LOSS: 1.5, "epoch": 2, LR: 0.01},
     ),
+    "MindSpore's YOLO and BERT": (
+        "epoch[2], iter[1], loss:723.5, 0.5 imgs/sec\n"
+        "epoch: 2.0, current epoch percent: 0.5, step: 200, outputs are (Tensor(shape=[1], dtype=Float32, [ 1.05e+01]), 1)\n"
+        "epoch: [2/20], loss: 30.5, epoch time: 138331.25, per step time: 250.0\n"
+        "Result metrics for epoch 2: {'mAP': 0.35, 'loss': 0.5}",
+        {LOSS: 10.5, EVAL: 0.5, "step": 200, "steps_per_second phase=train": 4, "steps_total phase=train": 2},
+    ),
+    "OpenNMT-tf 1": (
+        "INFO:tensorflow:loss = 5.5, step = 100 (12.5 sec)\nINFO:tensorflow:source_words/sec: 12000\n"
+        "INFO:tensorflow:Saving dict for global step 100: global_step = 100, loss = 4.5",
+        {LOSS: 5.5, EVAL: 4.5, "tokens_per_second stream=source": 12000},
+    ),
+    "a vocoder": (
+        " iter: 1/9, stft_loss: nan, generator_loss: nan, avg_batch_cost: 0.5 sec",
+        {"nonfinite_losses_total": 1},
+    ),
+    "a validation line with no rank": (
+        "Train: Rank: 1, loss: 1\nEpoch 3 Val info val_loss 2",
+        {"rank_info": 1, EVAL: 2},
+    ),
+    "Megatron without its loss": (
+        " iteration 5/ 90 | learning rate: 1E-4 | load_balancing_loss: 1.0E+00 |",
+        {LOSS: None},
+    ),
+    "Keras after fit": (
+        "Epoch 1/1\n9/9 - 1s - 2ms/step - loss: 0.5\n3/3 - 0s - 1ms/step - loss: 0.75\n1/1 ━━━ 0s 80ms/step",
+        {LOSS: 0.5, EVAL: 0.75, "restarts_total": 0, "rank_state state=complete": 1},
+    ),
     "OpenNMT-py": (
         "[2026-01-02 03:04:05,678 INFO] Step 50/ 1000; acc: 10.5; ppl: 900.0; xent: 6.75; lr: 0.00010; 12 sec;",
         {"step": 50, LR: 0.0001, "value name=xent": 6.75},

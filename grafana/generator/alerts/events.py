@@ -67,7 +67,9 @@ def _steps_without_gradients() -> str:
     streak = "training_nonfinite_gradients_streak"
     # Hugging Face's Trainer prints 0 when all losses since its last line were NaN.
     hidden = join(f"and on ({RANK})", f"{streak} > 0", 'training_loss{phase="train"} == 0')
-    return any_one(join("or", f"{streak} >= {limits.GRADIENT_STREAK}", hidden))
+    stuck = join("or", f"{streak} >= {limits.GRADIENT_STREAK}", hidden)
+    # Where the loss shows it, TrainingLossNotFinite knows the rank that came first.
+    return any_one(join(f"unless on ({RUN})", stuck, not_finite('training_loss{phase="train"}')))
 
 
 def _first_failure() -> str:

@@ -158,21 +158,27 @@ groups:
         refId: A
         expr: |-
           (
-            (training_nonfinite_gradients_streak >= 50)
-            or (
-              (training_nonfinite_gradients_streak > 0)
-              and on (instance, run, run_id, rank) (training_loss{phase="train"} == 0)
-            )
-          )
-          and topk by (run, run_id) (
-            1,
-            0
-            * (
+            (
               (training_nonfinite_gradients_streak >= 50)
               or (
                 (training_nonfinite_gradients_streak > 0)
                 and on (instance, run, run_id, rank) (training_loss{phase="train"} == 0)
               )
+            )
+            unless on (run, run_id) (training_loss{phase="train"} * 0 != 0)
+          )
+          and topk by (run, run_id) (
+            1,
+            0
+            * (
+              (
+                (training_nonfinite_gradients_streak >= 50)
+                or (
+                  (training_nonfinite_gradients_streak > 0)
+                  and on (instance, run, run_id, rank) (training_loss{phase="train"} == 0)
+                )
+              )
+              unless on (run, run_id) (training_loss{phase="train"} * 0 != 0)
             )
           )
         instant: true

@@ -16,7 +16,7 @@ FORMAT = Format(
         "cache_peak": role.GPU_CACHE_PEAK,
     },
     finished=r"^average_checkpoints: \[",
-    epoch_ended=r"time_escaped_epoch: ",
+    epoch_ended=r"time_escaped_epoch: (?!.*data_slices)",
     first_epoch=0,
     mirrored="with its time",
 )

@@ -22,4 +22,5 @@ FORMAT = Format(
     },
     finished=r"\[after training is done\]|\[exiting program (at|after)",
     steps_span_epochs=True,
+    lone_losses=False,
 )

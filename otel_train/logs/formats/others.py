@@ -28,4 +28,5 @@ KERAS = Format(
     finished=r"^Epoch #: early stopping",
     first_epoch=1,
     redraws=True,
+    headed_epochs=True,
 )

@@ -8,14 +8,13 @@ from typing import Any
 from otel_train import catalog
 from otel_train.logs import record as role
 from otel_train.logs.origins import Origin
+from otel_train.logs.ranks.life import AFTERMATH_SECONDS
 from otel_train.logs.ranks.rank import LoggedRank
 from otel_train.logs.record import Record
 
 MAX_RANKS = 1024
 # How long an error waits for its launcher's account, and for lines that show that training goes on.
 SETTLE_SECONDS = 3.0
-# Ranks that stay silent for this long after another has failed have been stopped with it.
-_STOPPED_WITH_SECONDS = 60.0
 
 
 @dataclass
@@ -34,6 +33,8 @@ class Job:
 
     def add(self, record: Record, origin: Origin, now: float) -> None:
         stated = origin.rank if record.rank is None else record.rank
+        if stated is None and record.phase != catalog.TRAIN:
+            stated = min(self.ranks, default=None)
         if record.ending:
             self._add_ending(record, stated, origin.source, now)
         elif record.aside and stated is None and (record.stage or record.ends_epoch):
@@ -54,11 +55,11 @@ class Job:
                 else:
                     rank.count_failure()
         failed_at = max((rank.life.ended or 0.0 for rank in self.ranks.values() if rank.life.has_failed), default=0.0)
-        if failed_at and now - failed_at > _STOPPED_WITH_SECONDS:
+        if failed_at and now - failed_at > AFTERMATH_SECONDS:
             for rank in self.ranks.values():
                 silent_since = rank.stages.last_progress or 0.0
-                if silent_since < failed_at + _STOPPED_WITH_SECONDS < now - _STOPPED_WITH_SECONDS:
-                    rank.life.end(catalog.TERMINATED, failed_at + _STOPPED_WITH_SECONDS, "")
+                if silent_since < failed_at + AFTERMATH_SECONDS < now - AFTERMATH_SECONDS:
+                    rank.life.end(catalog.TERMINATED, failed_at + AFTERMATH_SECONDS, "")
         return before != self._states()
 
     def _states(self) -> list[tuple[str, bool]]:
@@ -76,6 +77,13 @@ class Job:
                 if not alone or number == stated:
                     ended.life.end(state, record.time, source)
             return
+        if record.aside and not self.ranks:
+            return
+        # An exception long after the end is that of a new attempt, which did not reach its first step.
+        if record.ending.type and not record.from_launcher:
+            for ended in self.ranks.values():
+                if ended.life.ended_long_before(record.time) and ended.life.state != catalog.COMPLETE:
+                    ended.restart(record.time)
         if self._is_explained(record, stated):
             return
         guess = self._take_guess() if stated is not None and record.from_launcher else None

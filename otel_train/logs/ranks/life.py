@@ -11,6 +11,8 @@ from otel_train.recording.endings import Ending
 # Another file's lines may be read after an end, and still be from before it.
 _SAME_MOMENT_SECONDS = 5.0
 _FRAMES_THAT_CLEAR = 3
+# For this long after an end, errors and other ranks' silence are taken to be part of it.
+AFTERMATH_SECONDS = 60.0
 
 
 @dataclass
@@ -33,6 +35,9 @@ class Life:
     @property
     def has_failed(self) -> bool:
         return self.state in (catalog.FAILED, catalog.KILLED)
+
+    def ended_long_before(self, time: float | None) -> bool:
+        return time is not None and self.ended is not None and time > self.ended + AFTERMATH_SECONDS
 
     def suspect(self, ending: Ending, **circumstances: Any) -> None:
         """One failure prints many errors. The first that has a known reason explains it, or else the last."""

@@ -36,7 +36,9 @@ class LoggedRank:
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> LoggedRank:
         parts = {"life": Life, "course": Course, "stages": Stages, "figures": Figures, "nonfinite": NonFinite}
-        return cls(**{name: parts[name](**part) if name in parts else part for name, part in saved.items()})
+        rank = cls(**{name: parts[name](**part) if name in parts else part for name, part in saved.items()})
+        rank.stages.interrupted = True
+        return rank
 
     def add(self, record: Record, source: str, now: float) -> None:
         phase = self.figures.phase_of(record)
@@ -48,6 +50,8 @@ class LoggedRank:
         training = phase == catalog.TRAIN
         if training and not record.beside_steps and not self.life.is_untroubled:
             self._reconsider_end(record, source)
+        if training and record.time != self.stages.last_progress and self.course.compare(record.numbers) == -1:
+            self.stages.interrupted = True
         self.stages.note_progress(record.time)
         self.life.started = self.life.started or record.time
         if role.LOSS in record.numbers:
@@ -68,6 +72,11 @@ class LoggedRank:
         if suspicion["reason"] == "nonfinite" and "loss" in suspicion["message"].lower():
             step = self.course.shown_step if suspicion["step"] is None else suspicion["step"]
             self.nonfinite.add_loss(catalog.TRAIN, step, suspicion["time"])
+
+    def restart(self, time: float | None) -> None:
+        self.life.restart(time)
+        self.course, self.nonfinite.gradient_streak = Course(), 0.0
+        self.stages, self.figures = self.stages.for_next_attempt(), self.figures.for_next_attempt()
 
     def date_latest(self, time: float) -> None:
         """Old lines with no time of their own are undated, except that the last came when the file was written."""
@@ -118,9 +127,7 @@ class LoggedRank:
         if order == 1 and life.state == catalog.COMPLETE:
             life.resume()
         elif order != 1 or not record.redrawn:  # a bar is drawn once more as its process exits
-            life.restart(record.time)
-            self.course, self.nonfinite.gradient_streak = Course(), 0.0
-            self.stages, self.figures = self.stages.for_next_attempt(), self.figures.for_next_attempt()
+            self.restart(record.time)
             self.figures.phase_of(record)
 
     def _follow_stage(self, record: Record) -> None:

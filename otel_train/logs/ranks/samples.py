@@ -69,7 +69,8 @@ def _stages(rank: LoggedRank) -> Iterator[_MaybeSample]:
     yield catalog.STALL_LIMIT, {}, stages.stall_limit
     yield catalog.LAST_CHECKPOINT_TIME, {}, stages.last_checkpoint
     if 0 <= progress.get(role.DONE, -1) < math.inf and 0 < progress.get(role.TOTAL, 0) < math.inf:
-        yield catalog.STAGE_PROGRESS, {}, min(progress[role.DONE] / progress[role.TOTAL], 1.0)
+        share = min(progress[role.DONE] / progress[role.TOTAL], 1.0)
+        yield catalog.STAGE_PROGRESS, {}, 1.0 if rank.life.state == catalog.COMPLETE else share
     yield catalog.STAGE_RATE, {}, progress.get(role.ITEM_RATE)
     yield catalog.STAGE_ETA, {}, progress.get(role.ETA)
 

@@ -20,6 +20,7 @@ class Stages:
     learned: list[str] = field(default_factory=list)
     training_gaps: int = 0
     last_progress: float | None = None
+    interrupted: bool = False  # the exporter or the job was down since then, so the gap is not a normal one
     last_checkpoint: float | None = None
     progress: dict[str, float] = field(default_factory=dict)  # through the current stage, by role
 
@@ -37,9 +38,11 @@ class Stages:
                 return
             gap, stage = time - self.last_progress, self.current
             self.seconds[stage] = self.seconds.get(stage, 0.0) + gap
-            self.longest_gaps[stage] = max(gap, self.longest_gaps.get(stage, 0.0))
-            self.training_gaps += stage == catalog.TRAINING
-        self.last_progress = time
+            if not self.interrupted:
+                # No more than the limit, or one outage would blind the alert for the rest of the run.
+                self.longest_gaps[stage] = max(min(gap, self.stall_limit), self.longest_gaps.get(stage, 0.0))
+                self.training_gaps += stage == catalog.TRAINING
+        self.last_progress, self.interrupted = time, False
 
     def enter(self, stage: str) -> None:
         if stage not in self.seconds and len(self.seconds) >= MAX_STAGES:

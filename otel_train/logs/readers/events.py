@@ -31,6 +31,7 @@ FORMAT = Format(
         "samples_train_loss": role.LOSS,
         "samples_lr": role.LEARNING_RATE,
     },
+    lone_losses=False,  # tags come one at a time
 )
 
 

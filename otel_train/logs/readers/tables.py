@@ -48,7 +48,7 @@ class Table:
         return keyed_records(numbers, PHASES.get(stated.lower()))
 
     def _take_header(self, line: str) -> bool:
-        if len(line) > 20_000 or re.search(r"[:=] ?\d", line):
+        if len(line) > 20_000 or re.search(r"[:=] ?\d|: ", line):
             return False
         delimiter = max(_DELIMITERS, key=line.count)
         header = _cells(line, delimiter)

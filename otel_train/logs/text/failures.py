@@ -20,7 +20,9 @@ _ANY_CLASS = re.compile(r"(?:\w{1,80}\.){0,12}(?P<type>[A-Z_]\w{0,80})(?::\s*(?P
 _BEHIND_PREFIX = re.compile(r"[\]|-] (?:\w{1,80}\.){0,12}(?P<type>[A-Z]\w{0,80}(?:Error|Exception)): (?P<message>.*)")
 _TRACEBACK = "Traceback (most recent call last)"
 # What comes before a traceback that the program outlives.
-_SURVIVED = re.compile(r"Exception ignored|Exception in thread|--- Logging error ---|\bWARN(ING)?\b|\bW\d{4} ")
+_SURVIVED = re.compile(r"Exception ignored|Exception in thread|--- Logging error ---")
+_WARNING = re.compile(r"\bWARN(ING)?\b|\bW\d{4} ")
+_OF_AN_ERROR = re.compile(r"(?i)\b(retrying|ignor|skipping|caught|exception|error|failed|could not)|:\s*$")
 _LAUNCHERS_OWN = ("ChildFailedError", "ProcessExitedException", "CalledProcessError")
 
 # Ends with no Python exception. The reason follows from the text, unless one is given here.
@@ -30,23 +32,30 @@ _FATAL = {
     r"^F\d{4} |\bCheck failed: |\b[Ll]oss is (?i:nan|inf), stopping": "",
     r"Detected \S{1,9} oom[-_]kill event|srun: error: .{0,80}Out Of Memory": "oom",
     r"(^|\d )Killed( {2,}\S.*|\s*)$|srun: error: .{0,80}: Killed": "killed",
-    r"Segmentation fault|Bus error|Fatal Python error": "killed",
+    r"Segmentation fault|Bus error|Illegal instruction|Fatal Python error|\bAborted +\(core dumped\)": "killed",
+    r"exits with return code = -(?!15\b)|\bexited on signal (?!15\b)": "killed",
+    r"exits with return code = \d|srun: error: .{0,80}: Exited with exit code": "exception",
+    r"watchdog got stuck for": "collective_timeout",
+    r"Model diverged with loss|Invalid loss, terminating training": "nonfinite",
+    r"^- Memory not enough": "oom",
 }
 _STOPPED = r"\*\*\* (JOB|STEP) .{0,120} CANCELLED AT|Received (Signals\.SIG(TERM|INT)|\S{1,2}) death signal"
+_STOPPED += r"|(^|\d )Terminated( {2,}\S.*|\s*)$|`Termination signal` is detected"
 _FATAL_PATTERNS = {re.compile(text): reason for text, reason in _FATAL.items()}
 _STOPPED_PATTERN = re.compile(_STOPPED)
 _ROOT_CAUSE = re.compile(r"Root Cause \(first observed failure\)|^ +(rank|exitcode) +: (-?\d{1,7})\b")
-_STATED_RANK = re.compile(r"(?:^|\[)Rank (\d{1,7})[:\]]")
+_STATED_RANK = re.compile(r"(?:^|\[)Rank (\d{1,7})[:\]]|noticed that process rank (\d{1,7})")
 
 # Cheap enough for every shape. No line is looked at more closely without one of these, or a traceback under way.
 HINT = re.compile(
     r"Exception|Interrupt|Traceback|rror|emory|Watchdog|terminate|what\(|^F\d|failed|stopping|oom|Killed|fault"
+    r"|Illegal|Aborted|return code|on signal|diverged|Invalid loss|Terminat|watchdog"
     r"|CANCELLED|death signal|Root Cause|^ +(rank|exitcode) +:"
 )
 
 
-def is_warning(text: str) -> bool:
-    return bool(_SURVIVED.search(text, 0, 200))
+def excuses_a_traceback(text: str) -> bool:
+    return bool(_SURVIVED.search(text, 0, 200) or (_WARNING.search(text, 0, 200) and _OF_AN_ERROR.search(text[:400])))
 
 
 class Failures:
@@ -61,24 +70,29 @@ class Failures:
     def give_up(self, speaker: str) -> None:
         self._tracebacks.pop(speaker, None)
 
-    def read(self, text: str, speaker: str, after_warning: bool) -> Record | None:
+    def read(self, text: str, speaker: str, excused: bool) -> Record | None:
         text = text[:2000]
         if _TRACEBACK in text:
-            self._tracebacks[speaker] = after_warning or is_warning(text)
+            self._tracebacks[speaker] = excused or excuses_a_traceback(text)
             return None
+        if _STOPPED_PATTERN.search(text):
+            self.give_up(speaker)
+            return Record(ending=TERMINATED)
         if speaker in self._tracebacks:
             if raised := _EXCEPTION.match(text) or _ANY_CLASS.match(text) or _BEHIND_PREFIX.search(text):
-                return None if self._tracebacks.pop(speaker) else _from_exception(raised)
+                record, survived = _from_exception(raised), self._tracebacks.pop(speaker)
+                return None if survived and record.ending and record.ending.reason == "exception" else record
             if text[:1].isspace():
                 return None
         if summary := _ROOT_CAUSE.search(text):
             return self._from_summary(summary)
-        if _STOPPED_PATTERN.search(text):
-            return Record(ending=TERMINATED)
-        if is_warning(text):
+        if _WARNING.search(text, 0, 200):
             return None
         if raised := _EXCEPTION.match(text):
-            return _from_exception(raised)
+            record = _from_exception(raised)
+            # Libraries print such lines while they load.
+            record.aside = bool(record.ending and record.ending.reason == "exception")
+            return record
         for fatal, reason in _FATAL_PATTERNS.items():
             if found := fatal.search(text):
                 record = _failure("", text[found.start() :].strip(), reason or reason_in(text) or "exception")
@@ -119,4 +133,4 @@ def _failure(kind: str, message: str, reason: str) -> Record:
 
 def _rank_in(text: str) -> int | None:
     stated = _STATED_RANK.search(text)
-    return int(stated[1]) if stated else None
+    return int(stated[1] or stated[2]) if stated else None

@@ -18,7 +18,7 @@ _VALUE = pattern(
     r"|(?:[nuµμm]?s|secs?|seconds?|min|[kKMGT]i?[Bb]|(?<! )[kKMG])\b(?![/:=])))?"
 )
 # From the end of a key to its number.
-_SEPARATOR = re.compile(r"""['"]?(?: {0,9}(?P<sign>[:=：])| is| )[\s'"\[(+]{0,24}$""")  # noqa: RUF001
+_SEPARATOR = re.compile(r"""['"]?(?: {0,9}(?P<sign>[:=：])| is| |\[)[\s'"\[(+]{0,24}$""")  # noqa: RUF001
 _WORD = r"[^\s,;|:=：，{}\[\]()'\"<>]{1,200}"  # noqa: RUF001
 _KEY = re.compile(rf"(?:{_WORD} ){{0,6}}{_WORD}(?: ?\([\w/%]{{1,20}}\))?$")
 _KEY_LENGTH = 260

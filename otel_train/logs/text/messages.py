@@ -44,7 +44,7 @@ class Messages:
             failure = self._failures.read(line.text, speaker, self._state.get("warned") == speaker)
             if failure or self._failures.in_traceback(speaker):
                 return self._attributed([failure] if failure else [], line)
-        self._state["warned"] = speaker if plan.is_warning else None
+        self._state["warned"] = speaker if plan.excuses else None
         if "rank=" in key:
             self._learn_ray_rank(line)
         return self._attributed(records or self._follow(plan, printed, line), line)
@@ -55,6 +55,7 @@ class Messages:
             numbers = shapes.as_floats(printed)
             for format_name, name, place in plan.settings:
                 self._settings.setdefault(format_name, {})[name] = numbers[place]
+                self._state.pop("epoch_over", None)
             if plan.layout:
                 records = plan.layout.records(numbers)
                 self._complete(records, plan, printed, line)
@@ -74,6 +75,8 @@ class Messages:
             record.aside, record.redrawn = plan.aside, plan.redrawn or format.redraws
             if format.placeholder_loss is not None and numbers.get(role.LOSS) == format.placeholder_loss:
                 del numbers[role.LOSS]
+            if format.headed_epochs and self._follows_the_epoch(record):
+                record.phase, record.aside = catalog.EVAL, role.LOSS not in numbers
             if plan.aside or record.phase != catalog.TRAIN:
                 continue
             if self._settings:
@@ -90,6 +93,17 @@ class Messages:
             if format.steps_in_bar and (bar := self._state.get("last_bar")):
                 self._state["training_bar"] = numbers[role.TOTAL_STEPS] = bar[1]
                 numbers.setdefault(role.STEP, bar[0])
+
+    def _follows_the_epoch(self, record: Record) -> bool:
+        """A bar that begins with no new heading is that of an evaluation or a prediction."""
+        batch, total = record.numbers.get(role.BATCH), record.numbers.get(role.TOTAL_BATCHES)
+        over = self._state.get("epoch_over")
+        if over is not None and batch is not None and (batch, total) != (over, over):
+            self._state["epoch_over"] = -1
+            return True
+        if batch is not None and batch == total:
+            self._state["epoch_over"] = total
+        return False
 
     def _read_bar(self, count: float, total: float) -> list[Record]:
         """The bar that a loss was printed through is training's. Other untitled ones are evaluation's."""

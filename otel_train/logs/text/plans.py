@@ -38,7 +38,7 @@ _CONFIGURATION = re.compile(
     r"(?i)Namespace\(|\w(?:Arguments|Config)\(|\b(?:args|config|hyper-?parameters|hparams)\W{0,3}[:={]"
 )
 _WORTH_A_LOOK = re.compile(
-    r"(?i)loss|step|epoch|iter|\blr|cost|norm|mem|it/s|s/it|\?it|/s\b|eval|val|test|train|sav|checkpoint|size|freq"
+    r"(?i)loss|step|epoch|iter|\blr|cost|norm|mem|it/s|s/it|\?it|/s\b|/sec|merge|eval|val|test|train|sav|checkpoint|size|freq"
 )
 _EPOCH_HEADING = r"(?i)^\W{0,80}epoch[ :\[]{0,9}(#)(?: ?(?:/|of) ?(#))?\W*$"
 _ASIDES = {role.GRADIENT_NORM, role.STEP_TIME, *role.MEMORY, *role.RATES}
@@ -48,7 +48,7 @@ _POSITION = {role.STEP, role.BATCH}
 @dataclass
 class Plan:
     may_fail: bool = False
-    is_warning: bool = False
+    excuses: bool = False  # a traceback that follows it
     layout: Layout | None = None
     aside: bool = False
     redrawn: bool = False
@@ -65,7 +65,7 @@ def plan_for(key: str) -> Plan:
 
 
 def _plan(key: str) -> Plan:
-    plan = Plan(may_fail=bool(failures.HINT.search(key)), is_warning=failures.is_warning(key))
+    plan = Plan(may_fail=bool(failures.HINT.search(key)), excuses=failures.excuses_a_traceback(key))
     if not _WORTH_A_LOOK.search(key):
         return plan
     shape = shape_of(key)
@@ -74,7 +74,7 @@ def _plan(key: str) -> Plan:
         _find_markers(plan, shape, FORMATS if format is GENERAL else (format,))
     if format is not GENERAL:
         # Such a line can hold any word, but only as a name or as text from the corpus.
-        plan.may_fail = plan.may_fail and bool(re.match(r"\W*[\w.]+(Error|Exception): ", shape))
+        plan.may_fail = plan.may_fail and bool(re.match(r"\W*[\w.]{1,200}(Error|Exception): |ERROR", shape))
     for old, new in (*format.rewrites.items(), *_REWRITES.items()):
         shape = pattern(old).sub(new, shape)
     if bar := pattern(_BAR).search(shape):

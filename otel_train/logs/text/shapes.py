@@ -19,7 +19,7 @@ _NAN, _INF = chr(FIRST_PLACE + MAX_NUMBERS), chr(FIRST_PLACE + MAX_NUMBERS + 1)
 _REPLACEMENTS = {
     # Tensors of TensorFlow, MindSpore and Paddle, which put the value last.
     r"<?(?:tf\.)?Tensor[(:] ?shape=[^()]{0,80}?(?:\(\)[^()]{0,60}?|\([^()]{0,20}\)[^()]{0,60}?)?"
-    r"(?:value= ?|numpy=|, {1,9}(?=\[?-?#\]?\)))\[? ?(-?#)\]?[)>]": r"\1",
+    r"(?:value= ?|numpy=|, {1,9}(?=\[? ?-?#\]?\)))\[? ?(-?#)\]?[)>]": r"\1",
     r"\b(?:\w{1,9}\.)?(?:[Tt]ensor|\w{0,9}[Aa]rray|b?float\d{0,3}|int\d{0,2})\(\[{0,3}(-?#)\.?\]{0,3}"
     r"(?:,[^()]{0,120}(?:\([^()]{0,40}\)[^()]{0,80})?)?\)": r"\1",
     # Loggers' names for the place in the code, which can hold words such as "valid".
