@@ -108,7 +108,7 @@ LAST_CHECKPOINT_TIME = Metric(
 COLLECTIVE_SEQUENCE = Metric(
     "training.collective.sequence",
     GAUGE,
-    "Collectives issued in torch's default process group. In a hang, the lowest rank is the suspect.",
+    "Collectives issued in each process group. In a hang, the lowest rank is the suspect.",
     labels=("group",),
 )
 
@@ -158,7 +158,7 @@ TOKEN_RATE = Metric(
 SAMPLES = Metric("training.samples", COUNTER, "Samples processed.", labels=("phase",))
 SAMPLE_RATE = Metric("training.samples_per_second", GAUGE, "Recent samples per second of the phase.", labels=("phase",))
 STEP_RATE = Metric("training.steps_per_second", GAUGE, "Recent steps per second of the phase.", labels=("phase",))
-MFU = Metric("training.mfu.ratio", GAUGE, "Recent model FLOPs per second as a share of peak_flops.")
+MFU = Metric("training.mfu.ratio", GAUGE, "Recent model FLOPs per second as a share of the device's peak.")
 STEP_DURATION = Metric(
     "training.step.duration",
     HISTOGRAM,
@@ -175,6 +175,14 @@ DATA_WAIT = Metric(
     "Wait for each training batch.",
     "s",
     bounds=(0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0),
+)
+SECTION_TIME = Metric(
+    "training.section.time",
+    COUNTER,
+    "Training steps' time in data, compute and sync (waiting for other ranks), under DDP and FSDP2. "
+    "group is the lowest rank that has the same part of the model.",
+    "s",
+    ("section", "group"),
 )
 
 # Memory and devices

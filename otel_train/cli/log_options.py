@@ -41,14 +41,14 @@ _OPTIONS = (
         envvar="OTEL_TRAIN_RUN",
         show_envvar=True,
         callback=_name,
-        help="The logs' run name.  [default: from each path]",
+        help="The run's name.  [default: from the script or the log's path]",
     ),
     click.option(
         "--run-id",
         envvar="OTEL_TRAIN_RUN_ID",
         show_envvar=True,
         callback=_name,
-        help="Take all the logs for one run, with this id.",
+        help="The run's id. It makes one run of all the logs.",
     ),
     click.option(
         "--gpu-memory-limit", metavar="SIZE", callback=_size, help="For the OOM alert on logs, such as 80GiB."

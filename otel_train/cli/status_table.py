@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from otel_train import catalog
+from otel_train.recording.text import for_terminal
 
 _STATE_STYLES = {catalog.RUNNING: "green", catalog.FAILED: "bold red", catalog.KILLED: "bold red"}
 _LEFT = ("State", "Stage")
@@ -93,6 +93,5 @@ def _number(value: float | str | None, style: str) -> str:
 
 
 def _text(text: str, style: str = "") -> Text:
-    """Users' text, with no markup read and with control characters spelled out rather than sent to the terminal."""
-    shown = (ascii(letter)[1:-1] if unicodedata.category(letter) == "Cc" else letter for letter in text)
-    return Text("".join(shown), style)
+    """Users' text, with no markup read."""
+    return Text(for_terminal(text), style)

@@ -18,7 +18,7 @@ from otel_train.export.resource import exporter_resource
 from otel_train.export.scrapers import Scrapers
 from otel_train.listening import ListenError, listen
 from otel_train.store.directory import StateDirectory
-from otel_train.store.scanner import Scan, Scanner
+from otel_train.store.scanner import Scan, Scanner, request_stacks
 
 logger = logging.getLogger("otel_train")
 
@@ -58,7 +58,7 @@ class Exporter:
         self._server: MetricsServer | None = None
         self._push: OtlpPush | None = None
         self._target_file: TargetFile | None = None
-        self._scrapers = Scrapers()
+        self._scrapers = Scrapers(directory)
         self._problem = ""
         self.url: str | None = None
         self.otlp_failed = False
@@ -93,6 +93,7 @@ class Exporter:
             return None
         self._problem = ""
         self._history.record(scan)
+        request_stacks(self.scanner.directory, scan.ranks, scan.time)
         return scan
 
     def linger(self, seconds: float, signals: StopSignals) -> None:

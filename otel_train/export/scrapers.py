@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Hashable
 
 from otel_train import catalog
+from otel_train.store import presence
+from otel_train.store.directory import StateDirectory
 from otel_train.store.records import Attempt
 from otel_train.store.scanner import Scan
 
-# Longer than Prometheus's default interval of a minute.
-_FORGET_SECONDS = 70.0
 _MAX_SCRAPERS = 16
 
 
 class Scrapers:
     """Prometheus often runs in pairs, and the one that missed the end would report a lost rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, directory: StateDirectory) -> None:
+        self._directory = directory
         self._lock = threading.Lock()
         self._seen: dict[Hashable, tuple[float, frozenset[Attempt]]] = {}
 
@@ -25,8 +27,11 @@ class Scrapers:
         ends = frozenset(rank.attempt for rank in scan.ranks if rank.state != catalog.RUNNING)
         with self._lock:
             others = [item for item in self._seen.items() if item[0] != scraper][1 - _MAX_SCRAPERS :]
-            self._seen = {name: seen for name, seen in others if scan.time - seen[0] < _FORGET_SECONDS}
+            self._seen = {name: seen for name, seen in others if scan.time - seen[0] < presence.SCRAPER_LIFETIME}
             self._seen[scraper] = (scan.time, ends)
+            with contextlib.suppress(OSError):  # we may only have read access
+                by_all = min(time for time, _ in self._seen.values())
+                presence.write_scrapes(self._directory, presence.Scrapes(scan.time, by_all))
 
     def have_seen_the_end(self, scan: Scan) -> bool:
         with self._lock:

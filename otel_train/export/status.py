@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 from otel_train import catalog
@@ -12,6 +13,7 @@ from otel_train.store.scanner import Scan
 
 # As long as the alert for a NaN lasts.
 _NONFINITE_IS_NEWS_SECONDS = 600.0
+_LIBRARY = re.compile(r"-packages/|/lib/python3|^<frozen|/otel_train/(recording|integrations)/")
 _STATE_ORDER = (catalog.KILLED, catalog.FAILED, catalog.RUNNING, catalog.TERMINATED, catalog.COMPLETE)
 
 
@@ -21,7 +23,9 @@ def node_status(scan: Scan) -> dict[str, Any]:
     _excuse_waiting(ranks)
     for rank in ranks:
         if rank["stalled_seconds"]:
-            rank["problem"] = "; ".join(filter(None, (rank["problem"], f"no progress for {rank['stalled_seconds']} s")))
+            rank["problem"] = "; ".join(
+                filter(None, (rank["problem"], f"no progress for {rank['stalled_seconds']} s{_where(rank['stack'])}"))
+            )
     ranks.sort(key=_worst_first)
     return {"time": scan.time, "ranks": ranks, "files_skipped": sum(scan.skipped.values())}
 
@@ -33,6 +37,12 @@ def _excuse_waiting(ranks: list[dict[str, Any]]) -> None:
     for rank in running:
         if (rank["run"], rank["run_id"]) in busy:
             rank["stalled_seconds"] = None
+
+
+def _where(stack: list[str]) -> str:
+    """The innermost line of the user's own code, which says more than a library's."""
+    own = next((frame for frame in stack if not _LIBRARY.search(frame)), stack[0] if stack else None)
+    return f", at {own.rpartition('/')[2]}" if own else ""
 
 
 def _worst_first(rank: dict[str, Any]) -> tuple[bool, int, float]:
@@ -65,6 +75,7 @@ def rank_status(rank: Snapshot, now: float) -> dict[str, Any]:
         "host_limit_bytes": values.total(catalog.HOST_MEMORY_LIMIT),
         "restarts": rank.attempt.number,
         "stalled_seconds": _stalled_seconds(values, now) if rank.state == catalog.RUNNING else None,
+        "stack": [f"{frame.file}:{frame.line} in {frame.function}" for frame in rank.stack],
         "problem": "; ".join(_problems(rank, values)) or None,
     }
     return {name: _for_json(field) for name, field in status.items()}

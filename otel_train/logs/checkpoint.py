@@ -10,7 +10,7 @@ from typing import Any
 
 from otel_train.logs.record import LogError
 from otel_train.store import locks
-from otel_train.store.directory import DRAFT_SUFFIX, StateDirectory
+from otel_train.store.directory import StateDirectory
 
 logger = logging.getLogger("otel_train")
 
@@ -55,10 +55,7 @@ class Checkpoint:
 
     def save(self, state: dict[str, Any]) -> None:
         self._directory.create()
-        draft = self._name + DRAFT_SUFFIX
-        with open(self._directory.open_for_writing(draft, os.O_TRUNC), "w") as file:
-            file.write(json.dumps({"version": VERSION, **state}, default=vars))
-        os.replace(self._directory.file(draft), self._directory.file(self._name))
+        self._directory.replace(self._name, json.dumps({"version": VERSION, **state}, default=vars))
 
     def close(self) -> None:
         self._lock.release()

@@ -27,7 +27,7 @@ class Gpu:
         self.uuid = self.cuda_uuid and f"GPU-{self.cuda_uuid}"
         self._cuda = cuda
         self._monotonic = monotonic
-        self._model = str(properties.name)
+        self.model = str(properties.name)
         self._total = int(properties.total_memory)
         self._reachable: tuple[int, float] | None = None
         self._fraction = 1.0
@@ -47,7 +47,7 @@ class Gpu:
     def read(self) -> Iterator[Reading]:
         stats = self._cuda.memory_stats_as_nested_dict(self.index)
         reserved = stats["reserved_bytes"]["all"]["current"]
-        info = (*self.labels, ("uuid", self.uuid), ("model", self._model))
+        info = (*self.labels, ("uuid", self.uuid), ("model", self.model))
         yield Reading(catalog.GPU_INFO, 1, info, lasting=True)
         yield Reading(catalog.GPU_ALLOCATED, stats["allocated_bytes"]["all"]["current"], self.labels)
         yield Reading(catalog.GPU_RESERVED, reserved, self.labels)

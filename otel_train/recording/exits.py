@@ -28,6 +28,7 @@ class OpenRun(Protocol):
 
 
 _open: list[OpenRun] = []
+_before_next_run: list[Callable[[], None]] = []
 _parents_keys: set[RankKey] = set()
 _hooked_in: int | None = None
 _earlier_error: int | None = None
@@ -45,6 +46,24 @@ def add(run: OpenRun) -> None:
             _watch_multiprocessing_child(util)
         else:
             atexit.register(_at_exit)
+
+
+def has_had_a_run() -> bool:
+    """This process, or the one that it is a fork of."""
+    return _hooked_in is not None
+
+
+def before_next_run(action: Callable[[], None]) -> None:
+    _before_next_run.append(action)
+
+
+def make_way() -> None:
+    while _before_next_run:
+        _before_next_run.pop()()
+
+
+def end_all(error: BaseException) -> None:
+    _end_all(ending_of(error))
 
 
 def remove(run: OpenRun) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from otel_train.probes.nvml import nvml_probes
+from otel_train.probes.peak_flops import peak_flops
 from otel_train.probes.torch_allocator import Gpu, TorchAllocator
 from otel_train.recording.probe_runner import ProbeRunner, Task
 
@@ -15,7 +16,11 @@ _PATIENCE_SECONDS = 0.005
 
 
 class GpuWatch:
-    def __init__(self, probes: ProbeRunner, sole_rank: bool, monotonic: Callable[[], float]) -> None:
+    def __init__(
+        self, probes: ProbeRunner, sole_rank: bool, monotonic: Callable[[], float], on_peak: Callable[[float], None]
+    ) -> None:
+        self._on_peak = on_peak
+        self._peaks: list[float | None] = []
         self._probes = probes
         self._sole_rank = sole_rank
         self._monotonic = monotonic
@@ -34,6 +39,9 @@ class GpuWatch:
         self._probes.run(task, _PATIENCE_SECONDS)
 
     def _watch_device(self, gpu: Gpu) -> None:
+        self._peaks.append(peak_flops(gpu.model))
+        if all(self._peaks):
+            self._on_peak(sum(filter(None, self._peaks)))
         # ROCm builds of torch answer as `cuda` too, and have no NVML.
         if not getattr(getattr(sys.modules["torch"], "version", None), "hip", None):
             for probe in nvml_probes(gpu):

@@ -27,11 +27,11 @@ class Identity(NamedTuple):
         return labels
 
 
-def identify(name: str | None, run_id: str | None, rank: int | None) -> Identity:
+def identify(name: str | None, run_id: str | None, rank: int | None, script: str | None = None) -> Identity:
     """Fill in what the user left open. Read now and not at import, since Ray sets its variables late."""
     placement = launchers.find_placement() or Placement("none", 0, 1 if rank is None else None)
     name = name or _clean(
-        variable("OTEL_TRAIN_RUN") or placement.name or launchers.scheduler_job_name() or _script_name()
+        variable("OTEL_TRAIN_RUN") or placement.name or launchers.scheduler_job_name() or _script_name(script)
     )
     run_id = run_id or _clean(exits.parents_run_id(name) or variable("OTEL_TRAIN_RUN_ID") or _job_id(placement))
     key = RankKey(name, run_id, placement.rank if rank is None else rank)
@@ -56,8 +56,8 @@ def _spawning_process() -> str | None:
     return f"{os.uname().nodename} {parent.pid}" if parent else None
 
 
-def _script_name() -> str:
-    folder, file = os.path.split(sys.argv[0] if sys.argv else "")
+def _script_name(script: str | None) -> str:
+    folder, file = os.path.split(script or (sys.argv[0] if sys.argv else ""))
     stem = os.path.basename(folder) if file == "__main__.py" else file.removesuffix(".py")
     return stem if stem and not stem.startswith("-") else "python"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from otel_train import catalog
@@ -14,6 +15,7 @@ from otel_train.recording.intake import Intake
 from otel_train.recording.probe_runner import ProbeRunner
 from otel_train.recording.problems import Warnings
 from otel_train.recording.publication import Publication
+from otel_train.recording.stack_saver import StackSaver
 from otel_train.recording.timeline import Timeline
 from otel_train.store.clock import Clock
 from otel_train.store.layout import BUSY, CLOCK_OFFSET, HEARTBEAT, STATE
@@ -75,7 +77,9 @@ class Heartbeat:
         probes: ProbeRunner,
         autostart: Autostart | None,
         warnings: Warnings,
+        save_stack: Callable[[StackSaver], None],
     ) -> None:
+        self._save_stack = save_stack
         self._lock = lock
         self._vitals = vitals
         self._timeline = timeline
@@ -117,8 +121,11 @@ class Heartbeat:
         self._probes.supervise()
 
     def _keep_beating(self) -> None:
+        saver = StackSaver(self._publication.directory, self._publication.writer.attempt.key.stem)
         while not self._stopped.wait(HEARTBEAT_SECONDS):
             try:
                 self.beat()
+                self._save_stack(saver)
             except Exception as error:
                 self._warnings.unexpected(error)
+        saver.close()

@@ -6,7 +6,7 @@ import numbers
 import os
 from collections.abc import Mapping
 
-from otel_train import catalog
+from otel_train import catalog, settings
 from otel_train.recording.text import MAX_NAME_LENGTH, as_label
 from otel_train.store.records import LABEL_NAME
 
@@ -35,6 +35,15 @@ def optional_amount(argument: str, given: object) -> float | None:
     if isinstance(given, bool) or not isinstance(given, numbers.Real) or given <= 0 or not given < 1e100:
         raise ValueError(f"{argument} is {given!r}. Pass a number above 0, or None if it is unknown.")
     return float(given)
+
+
+def amount_or_variable(argument: str, given: object, variable: str) -> float | None:
+    if given is None and (text := settings.variable(variable)):
+        try:
+            return optional_amount(variable, float(text))
+        except ValueError:
+            raise ValueError(f"{variable} is {text!r}. Set it to a number above 0.") from None
+    return optional_amount(argument, given)
 
 
 def optional_text(argument: str, given: object) -> str | None:

@@ -7,10 +7,10 @@ import time
 
 from otel_train.recording import sigterm
 from otel_train.recording.problems import Warnings
-from otel_train.store.claim import Claim
+from otel_train.store.claim import Claim, remove_ended
 from otel_train.store.directory import StateDirectory
-from otel_train.store.layout import RankKey
-from otel_train.store.reader import asked_to_stop
+from otel_train.store.layout import DamagedFileError, RankKey
+from otel_train.store.reader import asked_to_stop, read_rank
 from otel_train.store.scanner import Scanner
 from otel_train.store.writer import RankWriter
 
@@ -22,7 +22,7 @@ class Publication:
     """Claims the rank and makes its writer. Nothing is visible until the first `refresh`."""
 
     def __init__(self, directory: StateDirectory, key: RankKey, warnings: Warnings, wall_time: float) -> None:
-        self._directory = directory
+        self.directory = directory
         self._warnings = warnings
         self._claim: Claim | None = None
         self._next_sweep = 0.0
@@ -36,7 +36,7 @@ class Publication:
 
     def is_intact(self) -> bool:
         try:
-            return bool(self._claim and self._claim.renew() and self.writer.is_published(self._directory))
+            return bool(self._claim and self._claim.renew() and self.writer.is_published(self.directory))
         except OSError:
             return False
 
@@ -46,10 +46,10 @@ class Publication:
             if self._claim and not self._claim.renew():
                 self._claim.release()
                 self._claim = None
-            self._claim = self._claim or Claim.take(self._directory, self._key)
+            self._claim = self._claim or Claim.take(self.directory, self._key)
             if self._claim:
                 self._claim.publish(self.writer)
-                sigterm.watch(self._directory, self._key.stem)
+                sigterm.watch(self.directory, self._key.stem)
         except OSError as error:
             return error
         return None
@@ -59,29 +59,34 @@ class Publication:
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
             with contextlib.suppress(OSError):
-                Scanner(self._directory).scan(remove_expired=True)
+                Scanner(self.directory).scan(remove_expired=True)
 
     def warn_unwritable(self, error: OSError) -> None:
         self._warnings.once(
-            f"Cannot write to the state directory {self._directory.path} ({error.strerror}), so metrics are "
+            f"Cannot write to the state directory {self.directory.path} ({error.strerror}), so metrics are "
             "missing until that changes. Training goes on. Choose another with OTEL_TRAIN_DIR.",
             "directory",
         )
 
     def asked_to_stop(self, wall_time: float) -> bool:
-        return self._claim is not None and asked_to_stop(self._directory, self._key.stem, wall_time)
+        return self._claim is not None and asked_to_stop(self.directory, self._key.stem, wall_time)
 
     def close(self) -> None:
         self.writer.flush()
         self.writer.withdraw()
         if self._claim:
             self._claim.release()
-            sigterm.unwatch(self._directory, self._key.stem)
+            sigterm.unwatch(self.directory, self._key.stem)
+
+    def erase(self) -> None:
+        """After `close`."""
+        with contextlib.suppress(OSError, DamagedFileError):
+            remove_ended(self.directory, read_rank(self.directory, self._key.stem, time.time()))
 
     def _claim_free_key(self, wanted: RankKey) -> Claim | None:
         for number in range(1, _MAX_CLAIMANTS + 1):
             key = wanted if number == 1 else wanted._replace(run_id=f"{wanted.run_id}~{number}")
-            if claim := Claim.take(self._directory, key):
+            if claim := Claim.take(self.directory, key):
                 if key != wanted:
                     self._warnings.once(
                         f"Rank {key.rank} of the run {key.run!r} with id {wanted.run_id!r} is already running, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from otel_train import catalog, settings
 from otel_train.probes.collectives import Collectives
 from otel_train.probes.host_memory import HostMemory
-from otel_train.recording import exits, launchers, sigterm
+from otel_train.recording import exits, launch, launchers, sigterm, sync_watch
 from otel_train.recording.autostart import Autostart
 from otel_train.recording.endings import COMPLETED, TERMINATED, Ending, NonFiniteLossError, ending_of
 from otel_train.recording.gpu_watch import GpuWatch
@@ -21,6 +22,9 @@ from otel_train.recording.probe_runner import ProbeRunner
 from otel_train.recording.problems import Drops, Warnings
 from otel_train.recording.publication import Publication
 from otel_train.recording.recorder import Recorder, StepOptions
+from otel_train.recording.scalars import is_capturing
+from otel_train.recording.sections import Sections
+from otel_train.recording.stack_saver import StackSaver
 from otel_train.recording.stage_progress import StageProgress
 from otel_train.recording.stages import Stages
 from otel_train.recording.summary import memory_summary, training_summary
@@ -34,6 +38,8 @@ DRAIN_SECONDS = 30.0
 DRAIN_SECONDS_AFTER_FAILURE = 2.0
 # Bounds the cost of reading the allocator for very short steps.
 _GPU_SAMPLES_PER_SECOND = 100
+# The first steps compile and set DDP up, which ranks do not share evenly.
+_UNEVEN_STEPS = 2
 
 
 class Rank:
@@ -76,6 +82,7 @@ class Rank:
         self.timeline = Timeline(writer, self.drops, clock.monotonic())
         self.progress = StageProgress(writer, self.drops)
         self.stages = Stages(writer, self.timeline, self.progress, self.intake)
+        self.sections = Sections(writer, self.timeline)
         self.probes = ProbeRunner(writer, self.lock, self.warnings, clock.monotonic)
         self._data_waits: Histogram | None = None
         self._gpus: GpuWatch | None = None
@@ -92,9 +99,13 @@ class Rank:
                 self.probes,
                 autostart,
                 self.warnings,
+                self._save_stack,
             )
-            self._gpus = GpuWatch(self.probes, identity.world_size == 1, clock.monotonic)
+            self._gpus = GpuWatch(
+                self.probes, identity.world_size == 1, clock.monotonic, lambda peak: self.learn(peak_flops=peak)
+            )
             self._start(self._heartbeat)
+            launch.announce(directory, writer.attempt)
 
     def _start(self, heartbeat: Heartbeat) -> None:
         try:
@@ -111,6 +122,8 @@ class Rank:
             self._chores_at = now + 1.0
             self._gpu_samples_left = _GPU_SAMPLES_PER_SECOND
             sigterm.rearm_if_lost()
+            if self._heartbeat and self._may_be_distributed():
+                sync_watch.watch(self.sections, self.training_thread)
             if self._in_helper and self.calls:
                 self.warnings.once("These steps are not exported. Create Run in the process and function that train.")
         if self._gpu_samples_left and self._gpus:
@@ -122,6 +135,33 @@ class Rank:
         if self.timeline.current.default_phase == catalog.TRAIN:
             self._data_waits = self._data_waits or Histogram(self._writer, catalog.DATA_WAIT)
             self._data_waits.observe(seconds)
+            if self.sections.group is not None:
+                self.sections.current().for_batches += seconds
+
+    def end_sections(self, seconds: float | None) -> None:
+        warmed_up = self.timeline.current.training_steps > _UNEVEN_STEPS
+        self.sections.end_step(seconds if warmed_up else None, not is_capturing())
+
+    def learn(self, **figures: float | None) -> None:
+        with self.lock:
+            self.recorder.learn(**figures)
+
+    def make_way(self) -> None:
+        """The script has a run of its own. If this one has nothing to tell, it leaves no trace."""
+        if self.is_open:
+            self.close(COMPLETED)
+            if self._publication and not self.recorder.num_steps and not self._writer.attempt.number:
+                self._publication.erase()
+
+    def _may_be_distributed(self) -> bool:
+        distributed: Any = sys.modules.get("torch.distributed")
+        is_initialized = getattr(distributed, "is_initialized", None)
+        return is_initialized is not None and ((self._world_size or 1) > 1 or is_initialized())
+
+    def _save_stack(self, saver: StackSaver) -> None:
+        now = self._clock.monotonic()
+        if self.is_open:
+            saver.update(self.training_thread, self.timeline.silence(now), now)
 
     def take_nonfinite_error(self) -> NonFiniteLossError | None:
         problem = self.recorder.nonfinite.unreported
@@ -190,6 +230,7 @@ class Rank:
         """In a forked child: the rank is the parent's, and the lock may be held by a thread that is gone."""
         self.lock = threading.RLock()
         self.is_open = False
+        sync_watch.unwatch(self.sections)
         self._writer.withdraw()
 
     def _drain(self, seconds: float) -> None:
@@ -204,6 +245,7 @@ class Rank:
 
     def _record_end(self, ending: Ending) -> None:
         exits.remove(self)
+        sync_watch.unwatch(self.sections)
         try:
             # A handler for SIGTERM saves a checkpoint and then returns or exits, often with status 143.
             orderly = ending == COMPLETED or ending.exit_request

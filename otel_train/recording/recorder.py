@@ -28,7 +28,8 @@ class StepOptions(NamedTuple):
     total_steps: int | None
     warmup_steps: int
     model_parallel_size: int
-    seconds_per_token_at_peak: float | None
+    flops_per_token: float | None
+    peak_flops: float | None
 
 
 class TrainedStep(NamedTuple):
@@ -54,7 +55,11 @@ class Recorder:
         self.nonfinite = NonFiniteLosses(writer)
         self._durations = Histogram(writer, catalog.STEP_DURATION)
         self._peak_seconds = self.train.pace.add_window()
-        self._declare_forecasts()
+        self._total_steps: int | None = None  # its slot
+        self._seconds_per_token_at_peak = 0.0
+        self._flops: tuple[float, float] = (0.0, 0.0)  # for each token, and the peak per second
+        self._has_mfu = False
+        self.learn(total_steps=options.total_steps)
 
         self.on_trained: Callable[[TrainedStep], None] | None = None
         self.num_steps = 0
@@ -149,12 +154,21 @@ class Recorder:
         value = self._writer.slots[slot]
         return None if value == UNSET else value
 
-    def _declare_forecasts(self) -> None:
-        writer, pace = self._writer, self.train.pace
-        if self._options.total_steps is not None:
-            ends = (self.step_slot, writer.allocate(initial=self._options.total_steps))
-            writer.derive(catalog.PROGRESS, None, "ratio", *ends)
-            writer.derive(catalog.ETA, None, "eta", *ends, *pace.rate_slots(self.train.steps.window))
+    def learn(
+        self, *, total_steps: float | None = None, flops_per_token: float | None = None, peak_flops: float | None = None
+    ) -> None:
+        """What a framework or the device tells later. The user's own figures for FLOPs come first."""
+        writer, given = self._writer, self._options
+        flops_per_token, peak_flops = given.flops_per_token or flops_per_token, given.peak_flops or peak_flops
+        self._flops = flops_per_token or self._flops[0], peak_flops or self._flops[1]
+        self._seconds_per_token_at_peak = self._flops[0] / self._flops[1] if self._flops[1] else 0.0
+        if total_steps:
+            if self._total_steps is None:
+                self._total_steps = writer.allocate(initial=total_steps)
+                ends = (self.step_slot, self._total_steps)
+                writer.derive(catalog.PROGRESS, None, "ratio", *ends)
+                writer.derive(catalog.ETA, None, "eta", *ends, *self.train.pace.rate_slots(self.train.steps.window))
+            writer.slots[self._total_steps] = float(total_steps)
 
     def _move_on(self, step: float | None, seconds: float, timed: bool) -> float:
         """Set the step number. Returns how many steps' work this call stands for."""
@@ -221,11 +235,12 @@ class Recorder:
                 self._drops.add("a new stream", f"a rank has at most {MAX_STREAMS} token streams", LIMIT)
                 return
             amount = phase.add_stream(stream)
-            if phase.training and self._options.seconds_per_token_at_peak and len(phase.streams) == 1:
-                self._writer.derive(catalog.MFU, None, "rate", *phase.pace.rate_slots(self._peak_seconds))
         share = self._add(amount, count, rated)
-        if self._options.seconds_per_token_at_peak and rated and phase.training:
-            self._writer.slots[self._peak_seconds] += share * self._options.seconds_per_token_at_peak
+        if self._seconds_per_token_at_peak and rated and phase.training:
+            self._writer.slots[self._peak_seconds] += share * self._seconds_per_token_at_peak
+            if not self._has_mfu:
+                self._has_mfu = True
+                self._writer.derive(catalog.MFU, None, "rate", *phase.pace.rate_slots(self._peak_seconds))
 
     def _add(self, amount: Amount, count: float, rated: bool) -> float:
         # Ranks that split one model all see the same batch, which a sum over ranks must count once.

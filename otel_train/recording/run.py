@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
 from otel_train import settings
-from otel_train.recording import options
+from otel_train.recording import exits, options
 from otel_train.recording.batches import Batch, Batches
 from otel_train.recording.endings import ending_of
 from otel_train.recording.identity import identify
@@ -48,7 +48,7 @@ class Run:
         serve: Whether to start an exporter if nobody serves. By default yes, unless `OTEL_TRAIN_SERVE=0`.
         model_parallel_size: How many ranks see the same batch. Tokens and samples are divided by it.
         flops_per_token: FLOPs of the whole model for one token, forward and backward.
-        peak_flops: Peak FLOPs per second of this rank's device. With `flops_per_token` it gives MFU.
+        peak_flops: Peak FLOPs per second of this rank's device, for MFU. By default from a table of GPUs.
     """
 
     _clock = SYSTEM_CLOCK
@@ -75,17 +75,17 @@ class Run:
             options.optional_text("run_id", run_id),
             options.optional_integer("rank", rank, 0),
         )
-        flops_per_token = options.optional_amount("flops_per_token", flops_per_token)
-        peak_flops = options.optional_amount("peak_flops", peak_flops)
         step_options = StepOptions(
             options.optional_integer("total_steps", total_steps, 1),
             options.integer("rate_warmup_steps", rate_warmup_steps, 0),
             options.integer("model_parallel_size", model_parallel_size, 1),
-            flops_per_token / peak_flops if flops_per_token and peak_flops else None,
+            options.amount_or_variable("flops_per_token", flops_per_token, settings.FLOPS_VARIABLE),
+            options.amount_or_variable("peak_flops", peak_flops, settings.PEAK_VARIABLE),
         )
         print_every = options.integer("print_every", print_every, 0)
         if options.optional_flag("serve", serve) is None:
             serve = settings.serving_wanted()
+        exits.make_way()
         self._monotonic = self._clock.monotonic
         self._handling_at_start = id(sys.exc_info()[1])
         self._rank = Rank(
@@ -132,6 +132,8 @@ class Run:
                 intake, number = rank.intake, rank.intake.number
                 own_phase = rank.recorder.phase(phase, rank.timeline.current.default_phase)
                 seconds, timed = rank.timeline.step(own_phase.pace, own_phase.training, now)
+                if rank.sections.group is not None:
+                    rank.end_sections(seconds if timed and own_phase.training else None)
                 by_stream = tokens is not None and type(tokens) is not int and isinstance(tokens, Mapping)
                 intake.submit(
                     rank.recorder.record_step,
@@ -256,7 +258,9 @@ class Run:
 def _unexported_run(name: str) -> Run:
     run = Run.__new__(Run)
     run._monotonic, run._handling_at_start = Run._clock.monotonic, id(None)
-    run._rank = Rank(identify(name, None, None), {}, StepOptions(None, 0, 1, None), False, None, False, Run._clock)
+    run._rank = Rank(
+        identify(name, None, None), {}, StepOptions(None, 0, 1, None, None), False, None, False, Run._clock
+    )
     return run
 
 

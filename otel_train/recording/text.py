@@ -19,5 +19,10 @@ def as_name(name: object) -> str | None:
     return None
 
 
+def for_terminal(text: str) -> str:
+    """With control characters spelled out, rather than obeyed."""
+    return "".join(ascii(letter)[1:-1] if letter < " " or "\x7f" <= letter < "\xa0" else letter for letter in text)
+
+
 def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."

@@ -121,6 +121,9 @@ class Timeline:
             self.current.longest_gap = gap
             self._show_current()
 
+    def silence(self, now: float) -> float:
+        return now - self._last_progress
+
     def seconds_into_step(self, pace: Pace, now: float) -> float:
         return now - self._step_began if self.current.pace is pace else 0.0
 

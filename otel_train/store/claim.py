@@ -9,7 +9,15 @@ from __future__ import annotations
 import time
 
 from otel_train.store import locks
-from otel_train.store.directory import DRAFT_SUFFIX, LOCK_SUFFIX, RANK_SUFFIX, SIGTERM_SUFFIX, StateDirectory
+from otel_train.store.directory import (
+    DRAFT_SUFFIX,
+    EXIT_SUFFIX,
+    LOCK_SUFFIX,
+    RANK_SUFFIX,
+    SIGTERM_SUFFIX,
+    STACK_SUFFIX,
+    StateDirectory,
+)
 from otel_train.store.layout import DamagedFileError, RankKey
 from otel_train.store.reader import NewerFormatError, Snapshot, read_rank
 from otel_train.store.writer import RankWriter
@@ -60,7 +68,7 @@ def remove_ended(directory: StateDirectory, ended: Snapshot) -> None:
     try:
         latest = Claim(directory, key, lock).previous_attempt(ended.heartbeat)
         if latest is None or latest.attempt == ended.attempt:
-            for suffix in (RANK_SUFFIX, DRAFT_SUFFIX, SIGTERM_SUFFIX, LOCK_SUFFIX):
+            for suffix in (RANK_SUFFIX, DRAFT_SUFFIX, SIGTERM_SUFFIX, STACK_SUFFIX, EXIT_SUFFIX, LOCK_SUFFIX):
                 directory.remove(key.stem + suffix)
     finally:
         lock.release()

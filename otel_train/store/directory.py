@@ -10,6 +10,7 @@ import stat
 from otel_train import settings
 
 RANK_SUFFIX, LOCK_SUFFIX, SIGTERM_SUFFIX, DRAFT_SUFFIX = ".rank", ".lock", ".sigterm", ".draft"
+STACK_SUFFIX, EXIT_SUFFIX = ".stack", ".exit"
 
 _SCHEDULER_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
@@ -49,6 +50,12 @@ class StateDirectory:
         with contextlib.suppress(OSError):
             os.fchmod(descriptor, mode)
         return descriptor
+
+    def replace(self, name: str, text: str) -> None:
+        """Readers see the old text or the new, and never a part."""
+        with open(self.open_for_writing(name + DRAFT_SUFFIX, os.O_TRUNC), "w") as file:
+            file.write(text)
+        os.replace(self.file(name + DRAFT_SUFFIX), self.file(name))
 
     def holds(self, name: str, descriptor: int) -> bool:
         """Whether the name still leads to this open file."""

@@ -13,12 +13,15 @@ import os
 from typing import NamedTuple
 
 from otel_train.store import locks
-from otel_train.store.directory import DRAFT_SUFFIX, StateDirectory
+from otel_train.store.directory import StateDirectory
 
 SERVE_LOCK = "serve.lock"
 EXPORTER_LOCK = "exporter.lock"
 EXPORTER_LOG = "exporter.log"
 EXPORTER_STATUS = "exporter.json"
+SCRAPES = "scrapes.json"
+# A scraper that has been silent for this long is gone. Prometheus's default interval is a minute.
+SCRAPER_LIFETIME = 70.0
 
 
 class ExporterStatus(NamedTuple):
@@ -27,6 +30,13 @@ class ExporterStatus(NamedTuple):
     problems: list[str]
     started_by: str  # a run's id
     fingerprint: str  # of its settings
+
+
+class Scrapes(NamedTuple):
+    """Wall times, by which `otel-train run` knows whether to wait."""
+
+    latest: float
+    by_all: float  # every recent scraper has come since
 
 
 def take_exporter_lock(directory: StateDirectory) -> int | None:
@@ -55,10 +65,19 @@ def _take_flock(directory: StateDirectory) -> int | None:
 
 
 def write_status(directory: StateDirectory, status: ExporterStatus) -> None:
-    draft = EXPORTER_STATUS + DRAFT_SUFFIX
-    with open(directory.open_for_writing(draft, os.O_TRUNC), "w") as file:
-        json.dump(status._asdict(), file)
-    os.replace(directory.file(draft), directory.file(EXPORTER_STATUS))
+    directory.replace(EXPORTER_STATUS, json.dumps(status._asdict()))
+
+
+def write_scrapes(directory: StateDirectory, scrapes: Scrapes) -> None:
+    directory.replace(SCRAPES, json.dumps(scrapes))
+
+
+def read_scrapes(directory: StateDirectory) -> Scrapes | None:
+    try:
+        with open(directory.open_for_reading(SCRAPES)) as file:
+            return Scrapes(*map(float, json.load(file)[:2]))
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 def read_status(directory: StateDirectory) -> ExporterStatus | None:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from otel_train import catalog
 from otel_train.catalog import Metric
-from otel_train.store import formulas, layout, locks, records
-from otel_train.store.directory import LOCK_SUFFIX, RANK_SUFFIX, SIGTERM_SUFFIX, StateDirectory
+from otel_train.store import formulas, layout, locks, records, stacks
+from otel_train.store.directory import EXIT_SUFFIX, LOCK_SUFFIX, RANK_SUFFIX, SIGTERM_SUFFIX, StateDirectory
 from otel_train.store.formulas import Buckets, Moment
 from otel_train.store.layout import DamagedFileError, Labels
 from otel_train.store.records import Attempt, Series
@@ -20,7 +20,6 @@ from otel_train.store.records import Attempt, Series
 SIGTERM_GRACE_SECONDS = 600.0
 
 _READ_TRIES = 12
-_KILLED_REASON: Labels = (("reason", catalog.KILLED),)
 
 
 class NewerFormatError(Exception):
@@ -37,6 +36,7 @@ class Snapshot(NamedTuple):
     heartbeat: float  # wall time; for an ended rank, its end
     metrics: dict[str, Metric]
     samples: dict[tuple[str, Labels], float | Buckets]
+    stack: tuple[stacks.Frame, ...] = ()  # of a rank that has made no progress for a while
 
 
 def read_rank(directory: StateDirectory, stem: str, now: float) -> Snapshot:
@@ -72,13 +72,13 @@ def _read(directory: StateDirectory, stem: str, descriptor: int, now: float) -> 
 
     # The lock comes first: a rank writes its final state and then lets go, so this order invents no kill.
     alive = locks.is_locked(directory, stem + LOCK_SUFFIX, 1 + attempt.number)
-    if attempt.from_log and not alive:
-        raise AbandonedError
     slots = _read_slots(descriptor, slot_bytes, alive)
     heartbeat = slots[layout.HEARTBEAT] + slots[layout.CLOCK_OFFSET]
     if not 0 < heartbeat < 2**33 or slots[layout.STATE] not in range(len(catalog.STATES)):
         raise DamagedFileError("its state is invalid")
     state = catalog.STATES[int(slots[layout.STATE])]
+    if state == catalog.RUNNING and not alive and attempt.from_log:
+        raise AbandonedError
     if state == catalog.RUNNING and not alive:
         state = catalog.TERMINATED if asked_to_stop(directory, stem, heartbeat) else catalog.KILLED
 
@@ -90,8 +90,25 @@ def _read(directory: StateDirectory, stem: str, descriptor: int, now: float) -> 
             _add_sample(snapshot, record, moment)
         elif isinstance(record, Metric):
             snapshot.metrics[record.name] = record
+    if state == catalog.COMPLETE and (status := _exit_status(directory, stem, attempt)):
+        snapshot = snapshot._replace(state=catalog.FAILED)
+        message = f"Exit status {status}" if status > 0 else f"Signal {-status}"
+        _add_failure(snapshot, "exception", (("message", message), ("reason", "exception"), ("type", "")))
     add_state(snapshot)
+    progress = snapshot.samples.get((catalog.LAST_PROGRESS_TIME.name, ()))
+    if state == catalog.RUNNING and isinstance(progress, float) and now - progress > stacks.SILENCE_SECONDS:
+        return snapshot._replace(stack=stacks.read_stack(directory, stem, progress))
     return snapshot
+
+
+def _exit_status(directory: StateDirectory, stem: str, attempt: Attempt) -> int:
+    """Under `otel-train run`, a process leaves its attempt's number and then its status."""
+    try:
+        with open(directory.open_for_reading(stem + EXIT_SUFFIX), "rb") as file:
+            number, status = struct.unpack("ii", file.read(8))
+    except (OSError, struct.error):
+        return 0
+    return int(status) if number == attempt.number and status % 256 else 0
 
 
 def _read_header(descriptor: int) -> int:
@@ -146,17 +163,24 @@ def _add_sample(snapshot: Snapshot, series: Series, moment: Moment) -> None:
 
 def add_state(snapshot: Snapshot) -> None:
     """What the rank could not write itself, because it may have died without warning."""
-
-    def put(metric: Metric, labels: Labels, sample: float) -> None:
-        snapshot.metrics[metric.name] = metric
-        snapshot.samples[metric.name, labels] = sample
-
     for state in catalog.STATES:
-        put(catalog.RANK_STATE, (("state", state),), float(state == snapshot.state))
-    put(catalog.HEARTBEAT_TIME, (), snapshot.heartbeat)
+        _put(snapshot, catalog.RANK_STATE, (("state", state),), float(state == snapshot.state))
+    _put(snapshot, catalog.HEARTBEAT_TIME, (), snapshot.heartbeat)
     if snapshot.state == catalog.KILLED and not snapshot.attempt.from_log:
-        kills = snapshot.samples.get((catalog.FAILURES.name, _KILLED_REASON))
-        put(catalog.FAILURES, _KILLED_REASON, kills + 1 if isinstance(kills, float) else 1.0)
-        put(catalog.LAST_FAILURE_TIME, _KILLED_REASON, snapshot.heartbeat)
-        for key in [key for key in snapshot.samples if key[0] == catalog.LAST_FAILURE_INFO.name]:
-            del snapshot.samples[key]
+        _add_failure(snapshot, catalog.KILLED, None)
+
+
+def _add_failure(snapshot: Snapshot, reason: str, details: Labels | None) -> None:
+    labels = (("reason", reason),)
+    before = snapshot.samples.get((catalog.FAILURES.name, labels))
+    _put(snapshot, catalog.FAILURES, labels, before + 1 if isinstance(before, float) else 1.0)
+    _put(snapshot, catalog.LAST_FAILURE_TIME, labels, snapshot.heartbeat)
+    for key in [key for key in snapshot.samples if key[0] == catalog.LAST_FAILURE_INFO.name]:
+        del snapshot.samples[key]
+    if details:
+        _put(snapshot, catalog.LAST_FAILURE_INFO, details, 1.0)
+
+
+def _put(snapshot: Snapshot, metric: Metric, labels: Labels, sample: float) -> None:
+    snapshot.metrics[metric.name] = metric
+    snapshot.samples[metric.name, labels] = sample

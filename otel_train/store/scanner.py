@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from otel_train import catalog, settings
+from otel_train.store import stacks
 from otel_train.store.claim import remove_ended
 from otel_train.store.clock import SYSTEM_CLOCK, Clock
 from otel_train.store.directory import RANK_SUFFIX, StateDirectory
@@ -87,3 +88,10 @@ class Scanner:
         # A rank that froze long before it was killed has an old heartbeat, and its death must still be served.
         ended = max(rank.heartbeat, self._last_seen_running[rank.attempt])
         return rank.state != catalog.RUNNING and now - ended > self._retain
+
+
+def request_stacks(directory: StateDirectory, ranks: list[Snapshot], now: float) -> None:
+    """Of those whose heartbeat has stopped. The others save their own."""
+    for rank in ranks:
+        if rank.state == catalog.RUNNING and now - rank.heartbeat > stacks.SILENCE_SECONDS:
+            stacks.request_stack(directory, rank.attempt.key.stem, rank.heartbeat)

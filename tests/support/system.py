@@ -131,6 +131,16 @@ class Processes:
     def otel_train(self, *arguments, env=None):
         return self.start(sys.executable, "-m", "otel_train", *arguments, env=env)
 
+    def unmodified(self, code):
+        """A script that has never heard of us."""
+        path = self.script("")
+        path.write_text(self._PRELUDE.replace("from otel_train import Run\n", "") + textwrap.dedent(code))
+        return path
+
+    def launch(self, code, *options, ranks=None, env=None):
+        torchrun = ("-m", "otel_train.demo.torchrun", f"--nproc-per-node={ranks}") if ranks else ()
+        return self.otel_train("run", *options, "--", sys.executable, *torchrun, self.unmodified(code), env=env)
+
     def serve(self, *options, env=None, port=None):
         port = port or free_port()
         process = self.otel_train("serve", "--port", port, *options, env=env)

@@ -1,0 +1,117 @@
+"""`otel-train run`"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import os
+import resource
+import signal
+import tempfile
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+import click
+
+from otel_train import settings
+from otel_train.cli import options
+from otel_train.cli.log_options import log_options
+from otel_train.export.endpoint import Endpoint
+from otel_train.store.directory import StateDirectory
+
+if TYPE_CHECKING:
+    from otel_train.logs.logbook import LogOptions
+
+
+def _flops(context: click.Context, option: click.Parameter, number: float | None) -> float | None:
+    if number is not None and not 0 < number < math.inf:
+        raise click.BadParameter(f"{number} is not a number above 0.")
+    return number
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.option(
+    "--flops-per-token",
+    type=float,
+    callback=_flops,
+    envvar=settings.FLOPS_VARIABLE,
+    show_envvar=True,
+    help="Of the whole model, forward and backward. Gives MFU.",
+)
+@click.option(
+    "--peak-flops",
+    type=float,
+    callback=_flops,
+    envvar=settings.PEAK_VARIABLE,
+    show_envvar=True,
+    help="Of one device, per second.  [default: from a table]",
+)
+@options.directory
+@options.endpoint
+@options.linger
+@log_options
+def run(
+    command: tuple[str, ...],
+    flops_per_token: float | None,
+    peak_flops: float | None,
+    directory: StateDirectory,
+    endpoint: Endpoint,
+    linger: float,
+    log_options: Callable[[], LogOptions],
+) -> None:
+    """Run an unmodified job and export it: otel-train run -- torchrun train.py"""
+    from otel_train.launcher.launch import Launch
+
+    for_logs = log_options()
+    variables = {**settings.ENDPOINT_VARIABLES, "host": settings.HOST_VARIABLE, "port": settings.PORT_VARIABLE}
+    defaults = dataclasses.asdict(Endpoint(host=settings.DEFAULT_HOST, port=settings.DEFAULT_PORT))
+    given = {
+        # The exporter and the ranks read these. A default is left unsaid, as the job may have OpenTelemetry of its own.
+        **{
+            variables[name]: value
+            for name, value in dataclasses.asdict(endpoint).items()
+            if value != defaults[name] or variables[name] in os.environ
+        },
+        "OTEL_TRAIN_DIR": None if directory.private else directory.path,
+        "OTEL_TRAIN_RUN": for_logs.name,
+        "OTEL_TRAIN_RUN_ID": for_logs.run_id,
+        settings.FLOPS_VARIABLE: flops_per_token,
+        settings.PEAK_VARIABLE: peak_flops,
+    }
+    os.environ.update({name: str(value) for name, value in given.items() if value is not None})
+    with contextlib.ExitStack() as stack:
+        folder = _make_folder(stack, directory)
+        if folder is None:
+            click.echo("otel-train: there is no folder to write to, so the job runs without being exported.", err=True)
+            _become(command)
+        status = Launch(command, folder, directory, for_logs).run(linger)
+    _exit_as(status)
+
+
+def _make_folder(stack: contextlib.ExitStack, directory: StateDirectory) -> str | None:
+    for parent in ("/dev/shm", None, directory.path):
+        with contextlib.suppress(OSError):
+            return stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="otel-train-launch-", dir=parent, ignore_cleanup_errors=True)
+            )
+    return None
+
+
+def _become(command: tuple[str, ...]) -> NoReturn:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        raise click.ClickException(f"Cannot run {command[0]}: {error.strerror}.") from error
+
+
+def _exit_as(status: int) -> NoReturn:
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    # PID 1 cannot be ended by its own signal.
+    raise SystemExit(128 - status if status < 0 else status)

@@ -1,0 +1,1 @@
+"""`otel-train run`: starts an unmodified job, and stays out of its way."""

@@ -1,0 +1,70 @@
+"""What the hooks make of the loops in loops.py, and that they change nothing there."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.metrics import Metrics
+
+LOOPS = Path(__file__).with_name("loops.py")
+NAMES = (
+    *("plain", "accumulation", "scaled", "scaled_and_fused", "scaled_then_divided_and_clipped_too_early"),
+    *("subclass_and_second_optimizer", "closure", "reentrant_checkpointing", "one_nan", "loss_that_cannot_be_known"),
+    *("gradients_without_backward", "no_optimizer", "resumed", "tokens", "evaluated", "evaluated_with_eval_alone"),
+    *("evaluated_with_no_grad_alone", "evaluated_with_no_sign", "frozen_teacher", "compiled"),
+)
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    env = {"PATH": os.environ["PATH"], "OTEL_TRAIN_SERVE": "0", "OTEL_TRAIN_DIR": str(tmp_path_factory.mktemp("state"))}
+
+    def output(*arguments):
+        result = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+        assert (result.returncode, "otel_train:" in result.stderr) == (0, False), result.stderr
+        return result.stdout
+
+    alone, launched = (
+        {one["name"]: one for one in map(json.loads, output(*prefix, LOOPS, *NAMES).splitlines())}
+        for prefix in ((), ("-m", "otel_train", "run", sys.executable))
+    )
+    return alone, launched, Metrics(output("-m", "otel_train", "dump"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_loop_is_exported_rightly_and_its_results_and_compilation_are_identical(outcomes, name):
+    alone, launched, metrics = outcomes
+
+    assert launched[name] == alone[name]
+    assert metrics.state(run=name) == "complete"
+    for selector, expected in alone[name]["expected"].items():
+        (found,) = metrics.summary(f"{selector} run={name}").values()
+        if str(expected).startswith(">"):
+            assert found > float(expected[1:]), selector
+        else:
+            assert found == (float("inf") if expected == "inf" else pytest.approx(expected, rel=1e-6)), selector
+
+
+def test_a_torch_that_lacks_a_hook_loses_that_signal_alone(processes, scrape):
+    script = f"""
+        sys.path.insert(0, "{LOOPS.parent}")
+        import loops, torch
+        from otel_train.integrations.pytorch import hooks
+        os.environ["OTEL_TRAIN_LAUNCH"] = "."
+        del torch.amp.GradScaler, torch.nn.utils.clip_grads_with_norm_, torch._C._current_graph_task_id
+        module = sys.modules["torch.utils.data.dataloader"]
+        kept, module._BaseDataLoaderIter = module._BaseDataLoaderIter, None
+        hooks.observer()
+        module._BaseDataLoaderIter = kept
+        torch._C._current_graph_task_id = lambda: -1
+        import torch.amp.grad_scaler
+        torch.amp.GradScaler = torch.amp.grad_scaler.GradScaler
+        loops.plain()
+    """
+    processes.python(script).finish()
+
+    assert scrape().summary("step", "samples_total") == {"step": 6, "samples_total": None}

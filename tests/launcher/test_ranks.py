@@ -1,0 +1,136 @@
+"""Which processes become ranks, and how they end."""
+
+import json
+import os
+import sys
+import sysconfig
+
+import pytest
+
+from tests.support.system import wait_for
+
+TRAIN = """
+    import torch
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    def train(batches=torch.ones(3, 2, 4)):
+        for inputs in batches:
+            loss = model(inputs).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            print(f"step=1 loss={loss}")
+"""
+
+
+@pytest.mark.parametrize(
+    ("end", "status", "outcome"),
+    [("raise SystemExit(4)", 4, "failed"), ("os._exit(4)", 4, "failed"), ("os._exit(0)", 0, "complete")],
+)
+def test_a_ranks_exit_status_decides_even_behind_a_shell_that_hides_it(processes, scrape, end, status, outcome):
+    script = processes.unmodified(f"{TRAIN}\n    train()\n    os.wait() if os.fork() else sys.exit(9)\n    {end}")
+    output = processes.otel_train("run", "sh", "-c", f"{sys.executable} {script}; echo $?").finish()
+
+    metrics = scrape()
+    assert (output.split()[-1], metrics.state()) == (str(status), outcome)
+    assert metrics.summary("steps_total", "failures_total") == {"steps_total": 3, "failures_total": bool(status)}
+
+
+def test_only_torchruns_workers_are_ranks_and_the_summary_names_the_first_to_fail(processes, scrape):
+    script = f"""{TRAIN}
+    import subprocess
+    if "helper" in sys.argv:
+        sys.exit(train())
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    train(torch.utils.data.DataLoader(torch.ones(16, 4), 2, num_workers=1))
+    subprocess.run([sys.executable, __file__, "helper"], check=True)
+    torch.distributed.barrier()
+    if os.environ["RANK"] == "1":
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    time.sleep(99)
+    """
+    launch = processes.launch(script, "--name=gpt", ranks=2)
+    launch.finish(1)
+
+    metrics = scrape()
+    assert metrics.by("rank", "training_steps_total", phase="train", run="gpt") == {"0": 8, "1": 8}
+    assert (len(metrics.select("training_rank_info")), metrics.state(rank=0)) == (2, "terminated")
+    summary = dict(line.strip().split(": ", 1) for line in launch.log.rpartition("otel-train: ")[2].splitlines()[1:])
+    assert summary["first to fail"] == "rank 1, oom: OutOfMemoryError: CUDA out of memory"
+    assert summary["training"].startswith("2 ranks, step 8, last loss")
+    assert ("samples/s" in summary["throughput"], "GiB" in summary["peak memory"]) == (True, True)
+    assert ("training" in summary["time"], "sync" in summary["steps' time"]) == (True, True)
+
+
+def test_spawned_ranks_form_one_run_without_their_parent(processes, scrape, tmp_path):
+    script = f"""{TRAIN}
+    def rank(number):
+        torch.distributed.init_process_group("gloo", "file://{tmp_path}/meet", rank=number, world_size=2)
+        train()
+    if __name__ == "__main__":
+        torch.multiprocessing.spawn(rank, nprocs=2)
+    """
+    processes.launch(script, env={"GLOO_SOCKET_IFNAME": "lo"}).finish()
+
+    metrics = scrape()
+    assert (metrics.by("rank", "training_step"), len(metrics.by("run_id", "training_rank_info"))) == (
+        {"0": 3, "1": 3},
+        1,
+    )
+
+
+def test_a_script_with_its_own_run_is_counted_once(processes, scrape):
+    script = f"""{TRAIN}
+    from otel_train import Run
+    torch.distributed.init_process_group("gloo")
+    with Run("mine") as run:
+        train()
+        run.step(7.0)
+    train()
+    """
+    processes.launch(script, ranks=1).finish()
+
+    metrics = scrape()
+    assert (metrics.by("run", "training_steps_total", phase="train"), metrics.value("training_loss")) == (
+        {"mine": 1},
+        7,
+    )
+
+
+def test_a_job_in_an_environment_without_otel_train_is_instrumented(processes, scrape, tmp_path):
+    processes.start(sys.executable, "-m", "venv", "--without-pip", "venv").finish()
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    for path in os.scandir(sysconfig.get_path("purelib")):
+        if not any(name in path.name for name in ("otel", "opentelemetry", "nvml", "nvidia_ml", "click", ".pth")):
+            (packages / path.name).symlink_to(path)
+    script = processes.unmodified(f"{TRAIN}\n    train()")
+    python = tmp_path / "venv/bin/python"
+    processes.start(python, "-c", "import otel_train").finish(1)
+    processes.otel_train("run", python, script).finish()
+
+    assert scrape().summary("step", "learning_rate") == {"step": 3, "learning_rate": 0.01}
+
+
+@pytest.mark.parametrize(
+    "hang", ["time.sleep(99)", "__import__('ctypes').PyDLL(None).sleep(99)"], ids=["waiting", "holding the GIL"]
+)
+def test_a_stalled_ranks_line_is_shown_and_it_is_not_disturbed(processes, tmp_path, hang):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from otel_train.store import stacks; from otel_train.recording import timeline\n"
+        "stacks.SILENCE_SECONDS = timeline.UNKNOWN_STAGE_STALL_LIMIT = 2"
+    )
+    env = {"PYTHONPATH": tmp_path}
+    launch = processes.launch(
+        f"{TRAIN}\n    def load():\n        {hang}\n    train()\n    time.sleep(1.5); load(); print('woken')", env=env
+    )
+
+    def problem():
+        ranks = json.loads(processes.otel_train("status", "--json", env=env).finish())["ranks"]
+        return ranks and "in load" in (ranks[0]["problem"] or "") and ranks[0]
+
+    wait_for(lambda: (tmp_path / "state").exists())
+    rank = wait_for(problem, 90)
+    assert rank["problem"].endswith(", at train.py:18 in load")
+    assert (len(rank["stack"]), rank["state"], launch.poll()) == (2, "running", None)
