@@ -1,39 +1,37 @@
-"""Seconds from each of the demo's faults to its notification, with the shipped settings and a 15 s scrape."""
+"""Seconds from each fault to its notification, with the shipped settings and a 15 s scrape."""
 
 import argparse
 import statistics
 import tempfile
 from pathlib import Path
 
-from tests.support.drill import HEALTHY, KINDS, Drill
+from tests.support.drill import CULPRITS, DEMOS, Drill, launched
 from tests.support.system import Processes
 
 
-def one_round():
+def drill(cases):
     with tempfile.TemporaryDirectory() as folder:
         processes = Processes(Path(folder))
         try:
-            drill = Drill(processes, Path(folder))
+            done = Drill(processes, Path(folder), cases)
         finally:
             processes.end_all()
-        assert not drill.notifications(HEALTHY)
-        return {
-            kind: (drill.seconds_to_notify(kind), drill.notifications(kind)[0]["commonAnnotations"]["summary"])
-            for kind in KINDS
-            if kind != HEALTHY
-        }
+        assert not done.faults(), "\n".join(done.faults())
+        return {case.name: done.seconds_to_notify(case) for case in cases if case.alert}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="each has its own phase of scrapes and evaluations")
-    times = {}
-    for number in range(1, parser.parse_args().rounds + 1):
-        for kind, (seconds, summary) in one_round().items():
-            times.setdefault(kind, []).append(seconds)
-            print(f"round {number}: {seconds:4.0f} s  {summary}", flush=True)
-    for kind, values in times.items():
-        print(f"{kind}: median {statistics.median(values):.0f} s, from {min(values):.0f} to {max(values):.0f} s")
+    parser.add_argument("--rounds", type=int, default=5, help="of the demo, each at its own phase of the scrapes")
+    parser.add_argument("--models", nargs="*", default=["plain", "batchnorm"], help="for the 4-rank jobs; 14 GB each")
+    arguments = parser.parse_args()
+    for model in arguments.models:
+        for name, seconds in drill([launched(fault, model, *expected) for fault, expected in CULPRITS.items()]).items():
+            print(f"{name}: {seconds:.0f} s", flush=True)
+    rounds = [drill(DEMOS) for _ in range(arguments.rounds)]
+    for name in rounds[0] if rounds else ():
+        times = [one[name] for one in rounds]
+        print(f"demo {name}: median {statistics.median(times):.0f} s, from {min(times):.0f} to {max(times):.0f} s")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ inhibit_rules:
   - source_matchers: [alertname =~ TrainingRankFailed|TrainingRankLost]
     target_matchers: [alertname =~ TrainingStalled|TrainingThroughputDrop]
     equal: [run, run_id]
-  - source_matchers: [alertname = TrainingStalled]
+  - source_matchers: [alertname =~ TrainingStalled|TrainingStraggler]
     target_matchers: [alertname = TrainingThroughputDrop]
     equal: [run, run_id]
   - source_matchers: [alertname = TrainingLossNotFinite]

@@ -314,15 +314,45 @@ groups:
             bottomk by (run, run_id) (
               1,
               (
-                training_collective_sequence
-                < on (run, run_id, group) group_left () max by (run, run_id, group) (
-                  training_collective_sequence
-                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                (
+                  (
+                    training_collective_sequence
+                    < on (run, run_id, group) group_left () max by (run, run_id, group) (
+                      training_collective_sequence
+                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    )
+                  )
+                  and on (instance, run, run_id, rank) (
+                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
+                unless on (instance, run, run_id, rank) (
+                  (
+                    training_collective_sequence
+                    > on (run, run_id, group) group_left () min by (run, run_id, group) (
+                      training_collective_sequence
+                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    )
+                  )
+                  and on (instance, run, run_id, rank) (
+                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
                 )
               )
-              and on (instance, run, run_id, rank) (
-                (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              or on (run, run_id) (
+                (
+                  training_collective_sequence
+                  < on (run, run_id, group) group_left () max by (run, run_id, group) (
+                    training_collective_sequence
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
+                and on (instance, run, run_id, rank) (
+                  (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                )
               )
             ),
             "evidence", "collectives", "", ""
@@ -460,15 +490,45 @@ groups:
             bottomk by (run, run_id) (
               1,
               (
-                training_collective_sequence
-                < on (run, run_id, group) group_left () max by (run, run_id, group) (
-                  training_collective_sequence
-                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                (
+                  (
+                    training_collective_sequence
+                    < on (run, run_id, group) group_left () max by (run, run_id, group) (
+                      training_collective_sequence
+                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    )
+                  )
+                  and on (instance, run, run_id, rank) (
+                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
+                unless on (instance, run, run_id, rank) (
+                  (
+                    training_collective_sequence
+                    > on (run, run_id, group) group_left () min by (run, run_id, group) (
+                      training_collective_sequence
+                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    )
+                  )
+                  and on (instance, run, run_id, rank) (
+                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
                 )
               )
-              and on (instance, run, run_id, rank) (
-                (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              or on (run, run_id) (
+                (
+                  training_collective_sequence
+                  < on (run, run_id, group) group_left () max by (run, run_id, group) (
+                    training_collective_sequence
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
+                and on (instance, run, run_id, rank) (
+                  (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                )
               )
             ),
             "evidence", "collectives", "", ""
@@ -625,6 +685,501 @@ groups:
 - name: otel-train-trends
   interval: 30s
   rules:
+  - alert: TrainingStraggler
+    expr: |-
+      (
+        label_replace(
+          (
+            (
+              (
+                (
+                  (
+                    (
+                      (
+                        sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                      )
+                      - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                        0.25,
+                        sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                      )
+                    )
+                    / (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                  > 0.2
+                )
+                and (
+                  (
+                    (
+                      (
+                        sum without (section) (
+                          rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                        )
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                      )
+                      - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                        0.25,
+                        sum without (section) (
+                          rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                        )
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                      )
+                    )
+                    / (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                    )
+                  )
+                  > 0.2
+                )
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+            and topk by (run, run_id) (
+              1,
+              floor(
+                10
+                * (
+                  (
+                    (
+                      (
+                        (
+                          (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                          )
+                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                            0.25,
+                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                          )
+                        )
+                        / (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                        )
+                      )
+                      > 0.2
+                    )
+                    and (
+                      (
+                        (
+                          (
+                            sum without (section) (
+                              rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                            )
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                          )
+                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                            0.25,
+                            sum without (section) (
+                              rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                            )
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                          )
+                        )
+                        / (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                        )
+                      )
+                      > 0.2
+                    )
+                  )
+                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                )
+              )
+            )
+          )
+          and (
+            (
+              (
+                sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[1m]))
+                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+              )
+              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                0.25,
+                sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[1m]))
+                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+              )
+            )
+            > (
+              (
+                sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[1m]))
+                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+              )
+              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                0.25,
+                sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[1m]))
+                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+              )
+            )
+          ),
+          "section", "data", "", ""
+        )
+        or on (run, run_id) label_replace(
+          (
+            (
+              (
+                (
+                  (
+                    (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                      0.25,
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                  / (
+                    sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
+                    / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                  )
+                )
+                > 0.2
+              )
+              and (
+                (
+                  (
+                    (
+                      sum without (section) (
+                        rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                      )
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                    )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                      0.25,
+                      sum without (section) (
+                        rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                      )
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                    )
+                  )
+                  / (
+                    sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
+                    / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                  )
+                )
+                > 0.2
+              )
+            )
+            and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+          )
+          and topk by (run, run_id) (
+            1,
+            floor(
+              10
+              * (
+                (
+                  (
+                    (
+                      (
+                        (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                        )
+                        - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                          0.25,
+                          sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                        )
+                      )
+                      / (
+                        sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                      )
+                    )
+                    > 0.2
+                  )
+                  and (
+                    (
+                      (
+                        (
+                          sum without (section) (
+                            rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                          )
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                        )
+                        - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                          0.25,
+                          sum without (section) (
+                            rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                          )
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                        )
+                      )
+                      / (
+                        sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                      )
+                    )
+                    > 0.2
+                  )
+                )
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            )
+          ),
+          "section", "compute", "", ""
+        )
+      )
+      or on (run, run_id) (
+        (
+          label_replace(
+            (
+              (
+                (
+                  (
+                    (
+                      (
+                        (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                        )
+                        - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                          0.25,
+                          sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                        )
+                      )
+                      / (
+                        sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                      )
+                    )
+                    > 0.2
+                  )
+                  and (
+                    (
+                      (
+                        (
+                          sum without (section) (
+                            rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                          )
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                        )
+                        - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                          0.25,
+                          sum without (section) (
+                            rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                          )
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                        )
+                      )
+                      / (
+                        sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                      )
+                    )
+                    > 0.2
+                  )
+                )
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+              and topk by (run, run_id) (
+                1,
+                floor(
+                  10
+                  * (
+                    (
+                      (
+                        (
+                          (
+                            (
+                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                            )
+                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                              0.25,
+                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                            )
+                          )
+                          / (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                          )
+                        )
+                        > 0.2
+                      )
+                      and (
+                        (
+                          (
+                            (
+                              sum without (section) (
+                                rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                              )
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                            )
+                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                              0.25,
+                              sum without (section) (
+                                rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                              )
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                            )
+                          )
+                          / (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                          )
+                        )
+                        > 0.2
+                      )
+                    )
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
+              )
+            )
+            and (
+              (
+                (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                  0.25,
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+              )
+              > (
+                (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                  0.25,
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+              )
+            ),
+            "section", "data", "", ""
+          )
+          or on (run, run_id) label_replace(
+            (
+              (
+                (
+                  (
+                    (
+                      (
+                        sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                      )
+                      - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                        0.25,
+                        sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                      )
+                    )
+                    / (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                  > 0.2
+                )
+                and (
+                  (
+                    (
+                      (
+                        sum without (section) (
+                          rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                        )
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                      )
+                      - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                        0.25,
+                        sum without (section) (
+                          rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                        )
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                      )
+                    )
+                    / (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                    )
+                  )
+                  > 0.2
+                )
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+            and topk by (run, run_id) (
+              1,
+              floor(
+                10
+                * (
+                  (
+                    (
+                      (
+                        (
+                          (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                          )
+                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                            0.25,
+                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                          )
+                        )
+                        / (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                        )
+                      )
+                      > 0.2
+                    )
+                    and (
+                      (
+                        (
+                          (
+                            sum without (section) (
+                              rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                            )
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                          )
+                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                            0.25,
+                            sum without (section) (
+                              rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                            )
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                          )
+                        )
+                        / (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                        )
+                      )
+                      > 0.2
+                    )
+                  )
+                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                )
+              )
+            ),
+            "section", "compute", "", ""
+          )
+        )
+        unless on (run, run_id) (max by (run, run_id) (increase(training_steps_total{phase="train"}[10m])) > 100)
+      )
+    labels:
+      severity: warning
+    annotations:
+      summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) holds the others up with slow {{ if eq $labels.section "data" }}data{{ else }}compute{{ end }}
+      description: It takes {{ $value | humanizePercentage }} of each step longer than its peers, which wait for it. It is on {{ $labels.instance }}.
+      runbook_url: docs/runbook.md#trainingstraggler
   - alert: TrainingGpuOomRisk
     expr: |-
       (training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0))
@@ -1229,6 +1784,37 @@ groups:
       avg by (run, run_id, stage) (
         rate(training_stage_time_seconds_total[2m])
         and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+      )
+  - record: run:training_section_time_seconds:avg_rate2m
+    expr: |-
+      avg by (run, run_id, section) (
+        rate(training_section_time_seconds_total[2m])
+        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+      )
+  - record: run:training_last_checkpoint_timestamp_seconds:max
+    expr: max by (run, run_id) (training_last_checkpoint_timestamp_seconds)
+  - record: run:training_step_duration_seconds:mean2m
+    expr: |-
+      sum by (run, run_id) (rate(training_step_duration_seconds_sum[2m]))
+      / (sum by (run, run_id) (rate(training_step_duration_seconds_count[2m])) > 0)
+  - record: run:training_goodput:ratio1h
+    expr: |-
+      clamp_max(
+        (
+          (
+            max_over_time(run:training_step:max[1d])
+            - (max_over_time(run:training_step:max[1d] offset 1h) or min_over_time(run:training_step:max[1h]))
+          )
+          * quantile_over_time(0.5, run:training_step_duration_seconds:mean2m[1h])
+        )
+        / (clamp_max(time() - min_over_time(run:training_start_timestamp_seconds:max[1d]), 3600) > 0),
+        1
+      )
+      and on (run, run_id) (run:training_rank_state:sum{state="running"} > 0)
+  - record: run:training_mfu_ratio:avg
+    expr: |-
+      avg by (run, run_id) (
+        training_mfu_ratio and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
       )
   - record: run:training_loss:avg
     expr: |-

@@ -28,6 +28,24 @@ _NONFINITE = join(
     while_running(not_finite('training_loss{phase="train"}')),
 )
 
+
+def _goodput() -> str:
+    """New steps at their usual duration, as a share of the last hour. Steps that a restart repeats are not new."""
+    step, start = "run:training_step:max", "run:training_start_timestamp_seconds:max"
+    before = join("or", f"max_over_time({step}[1d] offset 1h)", f"min_over_time({step}[1h])")
+    new_steps = join("-", f"max_over_time({step}[1d])", before)
+    # The median, so that a stall within a step is lost time too.
+    usual = "quantile_over_time(0.5, run:training_step_duration_seconds:mean2m[1h])"
+    elapsed = call("clamp_max", f"time() - min_over_time({start}[1d])", 3600)
+    share = call("clamp_max", join("/", join("*", new_steps, usual), join(">", elapsed, 0)), 1)
+    return join(f"and on ({RUN})", share, 'run:training_rank_state:sum{state="running"} > 0')
+
+
+def _mean_step() -> str:
+    seconds, steps = (per_run("sum", f"rate(training_step_duration_seconds_{part}[2m])") for part in ("sum", "count"))
+    return join("/", seconds, join(">", steps, 0))
+
+
 RULES = {
     "run:training_rank_state:sum": per_run("sum", _latest("training_rank_state"), "state"),
     "run:training_step:max": per_run("max", _latest("training_step")),
@@ -45,6 +63,13 @@ RULES = {
     "run:training_stage_time_seconds:avg_rate2m": per_run(
         "avg", while_running("rate(training_stage_time_seconds_total[2m])"), "stage"
     ),
+    "run:training_section_time_seconds:avg_rate2m": per_run(
+        "avg", while_running("rate(training_section_time_seconds_total[2m])"), "section"
+    ),
+    "run:training_last_checkpoint_timestamp_seconds:max": per_run("max", "training_last_checkpoint_timestamp_seconds"),
+    "run:training_step_duration_seconds:mean2m": _mean_step(),
+    "run:training_goodput:ratio1h": _goodput(),
+    **_of_running("training_mfu_ratio", "avg"),
     **_of_running("training_loss", "avg min max", "phase"),
     **_of_running("training_learning_rate", "max"),
     **_of_running("training_gradient_norm", "avg max"),

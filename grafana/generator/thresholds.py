@@ -41,6 +41,12 @@ STALE_HEARTBEAT = 30
 # Ranks may wait for one that evaluates or saves alone, and for this long after it, until every node has been scraped.
 STALL_EXCUSE_LASTS = 30
 
+# TrainingStraggler. A rank's own time for a step must top its peers' by this share of the step, through two windows in
+# a row. Each needs this many steps, so the longer window is for slow steps.
+STRAGGLER_SHARE = 0.2
+STRAGGLER_WINDOWS = (1 * MINUTE, 10 * MINUTE)
+STRAGGLER_STEPS = 5
+
 # TrainingGpuOomRisk and TrainingHostOomRisk, as shares of the limit.
 GPU_NEAR_LIMIT = 0.90
 HOST_NEAR_LIMIT = 0.90

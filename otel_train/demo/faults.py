@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -18,6 +19,9 @@ from otel_train.probes.host_memory import HostMemory
 Batch = TypeVar("Batch")
 
 _LEAK_SECONDS = 1.0
+# A straggler waits for its data this many times as long as a step took before.
+_SLOWDOWN = 3
+_SLOWEST_STEP = 0.5
 
 
 class Fault:
@@ -27,6 +31,7 @@ class Fault:
         self._on_strike = on_strike
 
     def in_data(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        step_times: deque[float] = deque([_SLOWEST_STEP], maxlen=20)
         for step, batch in enumerate(batches, 1):
             if self._kind and step == self._step:
                 self._on_strike()
@@ -36,7 +41,12 @@ class Fault:
                     threading.Event().wait()
                 elif self._kind == "leak":
                     threading.Thread(target=_leak, daemon=True).start()
+            if self._kind == "straggler" and step >= self._step:
+                time.sleep(_SLOWDOWN * min(step_times))
+            began = time.monotonic()
             yield batch
+            if step < self._step:
+                step_times.append(time.monotonic() - began)
 
     def in_loss(self, loss: Tensor, step: int) -> Tensor:
         """One NaN on one rank. The gradients carry it to the other."""

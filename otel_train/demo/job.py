@@ -13,7 +13,7 @@ from otel_train.demo.memory_limit import limited_memory
 from otel_train.store.directory import StateDirectory
 
 RANKS = 2
-FAULTS = ("nan", "kill", "hang", "leak")
+FAULTS = ("nan", "kill", "hang", "leak", "straggler")
 FAULTY_RANK = 1
 
 

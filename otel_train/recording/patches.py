@@ -48,7 +48,7 @@ def wrap(
     parent, _, name = path.rpartition(".")
     owner = _find(owner, parent) if parent else owner
     original = getattr(owner, name, None)
-    if original is None:
+    if owner is None or original is None:
         return
     first, last = before and shield(before), after and shield(after)
 

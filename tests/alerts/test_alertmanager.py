@@ -10,6 +10,7 @@ RUNS = {
     "lost": (["RankLost critical"], ["RankLost warning", "Stalled critical"]),
     "stalled": (["Stalled warning"], ["ThroughputDrop warning"]),
     "stopped on NaN": (["LossNotFinite critical"], ["RankFailed critical nonfinite", "LossSpike warning"]),
+    "slow rank": (["Straggler warning"], ["ThroughputDrop warning"]),
     "diverged": (["LossNotFinite critical"], ["GradientsNotFinite critical"]),
     "OOM after NaN": (["LossNotFinite critical", "RankFailed critical oom"], []),
     "unrelated": (["GpuOomRisk warning", "LossSpike warning", "ThroughputDrop warning"], []),

@@ -1,30 +1,26 @@
-"""Real jobs, real Prometheus and real Alertmanager, with the shipped settings. `make drill` measures the times."""
+"""Real jobs, real Prometheus and real Alertmanager, with the shipped settings. `make drill` has all cases, with times."""
 
 import pytest
 
-from tests.support.drill import CAN_LEAK, HEALTHY, Drill
+from tests.support.drill import CAN_LEAK, CULPRITS, DEMOS, Drill, launched
 from tests.support.system import require
 
-EXPECTED = {
-    "nan": ("TrainingLossNotFinite", "Rank 1 of demo (nan) had a NaN or infinite loss at step 100"),
-    "kill": ("TrainingRankFailed", "Rank 1 of demo (kill) was killed"),
-    "hang": ("TrainingStalled", "demo (hang) has stalled, and rank 1 has not joined a collective"),
-    "leak": ("TrainingHostOomRisk", "Rank 1 of demo (leak) is at its host memory limit"),
-}
+SOME_CULPRITS = [
+    ("healthy", "batchnorm"),
+    ("slow-optimizer", "batchnorm"),
+    ("hang-backward", "plain"),
+    ("gil", "plain"),
+]
 
 
-@pytest.mark.timeout(400)
-def test_each_fault_is_notified_with_its_run_and_rank_and_a_healthy_job_is_not(processes, tmp_path):
-    drill = Drill(processes, tmp_path)
-
-    assert drill.rule_errors == {}
-    assert [labels for labels in drill.ever_fired if labels.get("run_id") in (HEALTHY, None)] == []
-    for fault in drill.jobs.keys() - {HEALTHY}:
-        name, summary = EXPECTED[fault]
-        notifications = drill.notifications(fault)
-        (first,) = notifications[0]["alerts"]
-        assert (first["labels"]["alertname"], first["annotations"]["summary"]) == (name, summary)
-        alerts = [alert["labels"] for notification in notifications for alert in notification["alerts"]]
-        assert {(labels["alertname"], labels["run"], labels["rank"]) for labels in alerts} == {(name, "demo", "1")}
-        assert len(alerts) == len({labels["severity"] for labels in alerts})
+@pytest.mark.timeout(500)
+def test_each_fault_of_the_demo_is_notified_with_its_run_and_rank_and_a_healthy_one_is_not(processes, tmp_path):
+    assert Drill(processes, tmp_path, DEMOS).faults() == []
     require(CAN_LEAK, "root and cgroup v1 for the leak; the other faults passed")
+
+
+@pytest.mark.timeout(500)
+def test_the_culprit_among_four_unmodified_ranks_is_named(processes, tmp_path):
+    cases = [launched(fault, model, *CULPRITS[fault]) for fault, model in SOME_CULPRITS]
+
+    assert Drill(processes, tmp_path, cases).faults() == []

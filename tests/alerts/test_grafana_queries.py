@@ -14,6 +14,7 @@ FAULTS = sorted({rule["title"].split()[0].removeprefix("Training") for rule in G
 def break_a_run_in_each_way(cluster):
     ranks = {fault: cluster.start(1, fault, run_id=fault) for fault in FAULTS}
     peer = cluster.start(0, run_id="RankLost")
+    waiting = cluster.start(0, run_id="Straggler")
     for second in cluster.seconds(32 * MINUTE, every=5):
         since_fault = second - 20 * MINUTE
         steps = {fault: {} for fault in FAULTS}
@@ -31,6 +32,9 @@ def break_a_run_in_each_way(cluster):
             ranks["RestartLoop"].fail(KeyboardInterrupt())
             ranks["RestartLoop"] = cluster.start(1, "RestartLoop", run_id="RestartLoop")
         peer.step()
+        waiting.step()
+        waiting.spend(data=0, compute=1, sync=4)
+        ranks["Straggler"].spend(data=0, compute=5 if since_fault >= 0 else 1, sync=0 if since_fault >= 0 else 4)
         for fault, values in steps.items():
             ranks[fault].step(**values)
 

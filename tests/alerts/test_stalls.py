@@ -156,3 +156,15 @@ def test_steps_recorded_on_rank_0_alone_are_silent(cluster):
     cluster.train(cluster.job()[:1], 42 * MINUTE, every=5)
 
     cluster.assert_silent()
+
+
+def test_in_a_chain_of_groups_the_rank_that_waits_for_nobody_is_named(cluster):
+    ranks = [*cluster.job(), cluster.start(2)]
+    cluster.train(ranks, 20)
+    # Rank 2 waits for rank 0, which waits for rank 1.
+    for rank, counts in zip(ranks, ({"default": 91, "2@0": 5}, {"default": 90}, {"2@0": 6}), strict=True):
+        for group, count in counts.items():
+            rank.report("training_collective_sequence", count, group=group)
+    cluster.wait(85)
+
+    cluster.assert_fires(NAME, 100, stalled("collectives", "1m 10s"))

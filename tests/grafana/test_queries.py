@@ -29,12 +29,14 @@ JOB = """
         if not name.startswith("_"):
             setattr(torch.cuda, name, getattr(cuda, name))
 
+    torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("meet"), rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(model)
     try:
         with Run("gpt", run_id="7"):
             raise RuntimeError("CUDA out of memory")
     except RuntimeError:
         pass
-    with Run("gpt", run_id="7", total_steps=100_000) as run:
+    with Run("gpt", run_id="7", total_steps=100_000, flops_per_token=1e6, peak_flops=1e12) as run:
         for step, (inputs, targets) in enumerate(run.batches(random_batches(text, 100_000, rank, "cpu")), 1):
             loss = torch.nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
             optimizer.zero_grad()
@@ -46,6 +48,8 @@ JOB = """
             if step % 10 == 0:
                 with run.stage("evaluating"):
                     run.step(loss, values={"F1": 0.5})
+                with run.stage("checkpointing"):
+                    pass
                 run.step(loss, phase="test", values={"broken": "not a number"})
             time.sleep(0.1)
 """
@@ -112,7 +116,16 @@ def test_every_query_has_data_and_the_tables_put_the_worst_first(processes, tmp_
     processes.python("Run('a-finished', run_id='1').step(1.0)").finish()
     processes.paused("run = Run('a-healthy', run_id='2'); run.step(1.0); pause()")
     for rank in range(2):
-        processes.python(JOB, {"RANK": rank, "WORLD_SIZE": 2, "PYTHONPATH": ROOT, "LD_LIBRARY_PATH": fake_nvml})
+        processes.python(
+            JOB,
+            {
+                "RANK": rank,
+                "WORLD_SIZE": 2,
+                "GLOO_SOCKET_IFNAME": "lo",
+                "PYTHONPATH": ROOT,
+                "LD_LIBRARY_PATH": fake_nvml,
+            },
+        )
 
     deadline = time.monotonic() + 90
     while (empty := queries_without_data(prometheus)) and time.monotonic() < deadline:
@@ -134,6 +147,9 @@ def test_every_query_has_data_and_the_tables_put_the_worst_first(processes, tmp_
     assert columns(alerts, "Alert") == [("TrainingRankFailed",), ("TrainingLossNotFinite",)]
     assert alerts[1]["Rank"] == "1"
     assert ("first NaN or Inf", "1") in columns(rows(prometheus, "run", "Ranks to look at"), "Why", "Rank")
+    slowest = rows(prometheus, "run", "Slowest ranks")
+    assert sorted(columns(slowest, "Rank", "Group")) == [("0", "0"), ("1", "0")]
+    assert slowest[0]["Own time"] >= slowest[1]["Own time"] >= slowest[1]["Compute"] > 0.1
     assert columns(rows(prometheus, "rank", "Rank"), "State", "Restarts", "GPU", "Message") == [
         ("running", 1, "Fake GPU", "CUDA out of memory")
     ]

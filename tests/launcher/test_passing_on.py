@@ -13,9 +13,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.metrics import Metrics
-from tests.support.network import children_of
 from tests.support.otlp import OtlpReceiver
-from tests.support.system import in_namespaces, is_running, wait_for
+from tests.support.system import children_of, in_namespaces, is_running, wait_for
 
 RUN = (sys.executable, "-m", "otel_train", "run")
 
@@ -130,7 +129,7 @@ def test_it_does_not_wait_for_what_the_job_leaves_running(processes):
 def test_as_pid_1_it_passes_signals_on(processes):
     launch = processes.start(*in_namespaces("true", "--pid", "--fork"), *RUN, "sh", "-c", "echo up; exec sleep 99")
     launch.line()
-    os.kill(children_of(launch)[0], signal.SIGTERM)
+    os.kill(children_of(launch.pid)[0], signal.SIGTERM)
 
     launch.finish(128 + signal.SIGTERM)
 

@@ -132,5 +132,5 @@ def test_a_stalled_ranks_line_is_shown_and_it_is_not_disturbed(processes, tmp_pa
 
     wait_for(lambda: (tmp_path / "state").exists())
     rank = wait_for(problem, 90)
-    assert rank["problem"].endswith(", at train.py:18 in load")
+    assert rank["problem"].endswith(", at train.py:19 in load")
     assert (len(rank["stack"]), rank["state"], launch.poll()) == (2, "running", None)

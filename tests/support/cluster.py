@@ -40,6 +40,13 @@ class Rank:
         self.report("training_gpu_allocation_retries_total", retries, gpu="3")
         self.report("training_gpu_ooms_total", ooms, gpu="3")
 
+    def spend(self, group=0, **seconds):
+        """The sections of one step, which are measured on real collectives elsewhere."""
+        for section, more in seconds.items():
+            labels = {"section": section, "group": str(group)}
+            before = self.readings.get(("training_section_time_seconds_total", tuple(labels.items())), 0)
+            self.report("training_section_time_seconds_total", before + more, **labels)
+
     def on_host(self, usage, cache=0, resident=10):
         for name, size in {"usage": usage, "active_cache": cache, "resident": resident, "limit": 100}.items():
             if size is not None:
@@ -149,6 +156,16 @@ class Cluster:
         expected = [{"labels": _series("", zip(names, alert.split(), strict=False)), "value": 1} for alert in alerts]
         case = {"expr": ever, "eval_time": f"{self.now}s", "exp_samples": expected}
         self._promtool(ALERT_RULES, SCRAPE_SECONDS, promql_expr_test=[case])
+
+    def assert_recorded(self, expression, value):
+        """At the end, after all recording rules have run each minute."""
+        rules = [rule for group in yaml.safe_load(RULES)["groups"] for rule in group["rules"] if "record" in rule]
+        case = {
+            "expr": f"max({expression})",
+            "eval_time": f"{self.now}s",
+            "exp_samples": [{"labels": "{}", "value": value}],
+        }
+        self._promtool(rules, MINUTE, promql_expr_test=[case])
 
     def assert_silent(self):
         self.assert_fired()

@@ -37,6 +37,7 @@ class Cuda:
         self.devices = devices
         self.initialised = self.capturing = self.broken = False
         self.calls = []  # name, device index, thread
+        self.now = 0.0  # the device's clock, in seconds
         self.queue = []  # work that the device has not done yet
         self._current = threading.local()
 
@@ -92,7 +93,7 @@ class Cuda:
             "num_ooms": device.ooms,
         }
 
-    def Event(self):
+    def Event(self, enable_timing=False):
         return Event(self)
 
     def note(self, name, index=None):
@@ -107,9 +108,14 @@ class Event:
     def __init__(self, cuda):
         self._cuda, self._done = cuda, False
 
-    def record(self, stream):
+    def record(self, stream=None):
         self._done = False
-        self._cuda.queue.append(lambda: setattr(self, "_done", True))
+        self._cuda.queue.append(lambda: vars(self).update(_done=True, _time=self._cuda.now))
+
+    def elapsed_time(self, end):
+        if not (self._done and end._done):
+            raise Harm("an event was read before the device had reached it")
+        return 1000 * (end._time - self._time)
 
     def query(self):
         self._cuda.note("query")

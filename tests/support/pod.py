@@ -6,8 +6,8 @@ import signal
 import sys
 from pathlib import Path
 
-from tests.support.network import as_user, children_of, in_mount_namespace
-from tests.support.system import ROOT, wait_for
+from tests.support.network import as_user, in_mount_namespace
+from tests.support.system import ROOT, children_of, wait_for
 
 
 class Pod:
@@ -68,5 +68,5 @@ class Pod:
 
 
 def signal_container(container, number=signal.SIGTERM):
-    (first_process,) = wait_for(lambda: children_of(container))
+    (first_process,) = wait_for(lambda: children_of(container.pid))
     os.kill(first_process, number)

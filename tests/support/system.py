@@ -38,6 +38,17 @@ def is_running(pid):
         return False
 
 
+def children_of(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return [int(child) for children in lists for child in children.read_text().split()]
+    return []
+
+
+def descendants_of(pid):
+    return [one for child in children_of(pid) for one in (*descendants_of(child), child)]
+
+
 def require(available, what):
     """Skip on a developer's machine that lacks a privilege. CI must have it."""
     if not available:

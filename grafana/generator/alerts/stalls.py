@@ -48,13 +48,24 @@ def _suspect() -> str:
     def quiet(ranks: str) -> str:
         return join(f"and on ({RANK})", ranks, _quiet())
 
-    furthest = per_run("max", while_running(_SEQUENCE), "group")
+    behind, ahead = (
+        quiet(
+            join(
+                f"{comparison} on ({RUN}, group) group_left ()",
+                _SEQUENCE,
+                per_run(end, while_running(_SEQUENCE), "group"),
+            )
+        )
+        for comparison, end in (("<", "max"), (">", "min"))
+    )
+    # A rank that is ahead in one group is waiting there, which is why it is behind in another.
+    awaited = join(f"or on ({RUN})", join(f"unless on ({RANK})", behind, ahead), behind)
     ended = join(f"and on ({RANK})", _HEARTBEAT, 'training_rank_state{state=~"complete|terminated"} == 1')
     stall_began = per_run("min", quiet(_PROGRESS))
     ended_then = join(f"> on ({RUN}) group_left ()", ended, join("-", stall_began, limits.MINUTE))
     candidates = {
         "heartbeat": quiet(_FROZEN),
-        "collectives": quiet(join(f"< on ({RUN}, group) group_left ()", _SEQUENCE, furthest)),
+        "collectives": awaited,
         "exit": join(f"unless on ({RUN}, rank)", ended_then, RUNNING),
         "silence": quiet(_PROGRESS),
     }

@@ -67,6 +67,8 @@ def _runs() -> list[Label | Value]:
         ),
         Value("Tokens/s", _TOKEN_RATE, {"unit": "short"}),
         Value("Steps/s", per_run("max", 'run:training_steps_per_second:avg{phase="train"}'), {"unit": "short"}),
+        Value("Goodput", per_run("max", "run:training_goodput:ratio1h"), _PROGRESS),
+        Value("MFU", per_run("max", "run:training_mfu_ratio:avg"), _PROGRESS),
         Value("GPU headroom", per_run("min", "run:training_gpu_memory_headroom_ratio:min"), _HEADROOM),
         Value("Host headroom", per_run("min", "run:training_host_memory_headroom_ratio:min"), _HEADROOM),
     ]

@@ -107,6 +107,12 @@ def dashboard() -> Dashboard:
         panels.timeline(
             "Stages", "The stage at each scrape.", Series("{{stage}}", _while_alive(_rank("stage") + " == 1"))
         ),
+        panels.shares(
+            "Time in a step",
+            "Under DDP and FSDP2. Sync is waiting for other ranks, so a straggler has next to none.",
+            Series("{{section}}", _rate("section_time_seconds_total")),
+        ),
+        graph("MFU", "Model FLOPs as a share of the device's peak.", "percentunit", _live("MFU", "mfu_ratio")).min(0),
         graph("Your values", "Values that the script names.", "none", _live("{{name}} ({{phase}})", "value")),
         graph(
             "GPU memory of torch's allocator",

@@ -11,6 +11,7 @@ from grafana.generator.dashboards.tables import Label, Value, firing_alerts, tab
 from grafana.generator.promql import while_running
 
 _TRAIN = 'phase="train"'
+_TO_RANK = {"links": link_to("rank", run="run", run_id="run_id", rank="__data.fields.Rank")}
 
 
 def _run(name: str, *matchers: str) -> str:
@@ -48,9 +49,28 @@ def _extreme_ranks() -> list[Label | Value]:
     ranks = "\nor ".join(f'label_replace({query}, "why", "{why}", "", "")' for why, query in reasons.items())
     return [
         Label("Why", "why"),
-        Label("Rank", "rank", {"links": link_to("rank", run="run", run_id="run_id", rank="__data.fields.Rank")}),
+        Label("Rank", "rank", _TO_RANK),
         Label("Exporter", "instance"),
         Value(None, f"group by (why, rank, instance) ({ranks})"),
+    ]
+
+
+def _slowest_ranks() -> list[Label | Value]:
+    def per_step(sections: str) -> str:
+        seconds = f'rate(training_section_time_seconds_total{{{THIS_RUN}, section=~"{sections}"}}[5m])'
+        steps = f"rate(training_steps_total{{{THIS_RUN}, {_TRAIN}}}[5m]) > 0"
+        return f"sum by (instance, rank, group) ({seconds})\n/ on (instance, rank) group_left () ({steps})"
+
+    slowest = f"topk(10, {per_step('data|compute')})"
+    return [
+        Label("Rank", "rank", _TO_RANK),
+        Label("Group", "group"),
+        Label("Exporter", "instance"),
+        Value("Own time", slowest, {"unit": "s"}),
+        *(
+            Value(name.title(), f"({per_step(name)})\nand {slowest}", {"unit": "s"})
+            for name in ("data", "compute", "sync")
+        ),
     ]
 
 
@@ -65,6 +85,28 @@ def dashboard() -> Dashboard:
         number("ETA", "Training time left at the recent rate.", "s", _run("eta_seconds:max")),
         number("Loss", "Mean of the running ranks' last training losses.", "none", _run("loss:avg", _TRAIN)),
         number("Tokens per second", "Of all running ranks.", "short", f"sum({_run('tokens_per_second:sum', _TRAIN)})"),
+        number(
+            "Goodput",
+            "Share of the last hour spent on new steps at their usual pace. Start-up, evaluation, checkpoints, stalls, "
+            "restarts and the steps that those repeat are lost time.",
+            "percentunit",
+            _run("goodput:ratio1h"),
+            8,
+        ),
+        number(
+            "Since the last checkpoint",
+            "The work that a crash now would lose.",
+            "s",
+            f"time() - {_run('last_checkpoint_timestamp_seconds:max')}",
+            8,
+        ),
+        number(
+            "MFU",
+            "Model FLOPs as a share of the devices' peak, where both are known.",
+            "percentunit",
+            _run("mfu_ratio:avg"),
+            8,
+        ),
         firing_alerts(THIS_RUN),
         graph(
             "Loss",
@@ -111,6 +153,18 @@ def dashboard() -> Dashboard:
             "Share of the running ranks' time. This counts short stages too.",
             Series("{{stage}}", _run("stage_time_seconds:avg_rate2m")),
         ),
+        panels.shares(
+            "Time in a step",
+            "Under DDP and FSDP2. Sync is waiting for other ranks: for the network, or for a slow one.",
+            Series("{{section}}", _run("section_time_seconds:avg_rate2m")),
+        ),
+        table(
+            "Slowest ranks",
+            "The 10 with the most time of their own in a step, over 5 minutes. A straggler is the one that does not "
+            "wait. Compare ranks of one group only.",
+            *_slowest_ranks(),
+            sort_by="Own time",
+        ).span(12),
         graph(
             "GPU memory",
             "The highest figures and the lowest limit among running ranks. A full cache is harmless; a peak near the "

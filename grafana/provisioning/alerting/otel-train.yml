@@ -471,15 +471,45 @@ groups:
                 bottomk by (run, run_id) (
                   1,
                   (
-                    training_collective_sequence
-                    < on (run, run_id, group) group_left () max by (run, run_id, group) (
-                      training_collective_sequence
-                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    (
+                      (
+                        training_collective_sequence
+                        < on (run, run_id, group) group_left () max by (run, run_id, group) (
+                          training_collective_sequence
+                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                        )
+                      )
+                      and on (instance, run, run_id, rank) (
+                        (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                      )
+                    )
+                    unless on (instance, run, run_id, rank) (
+                      (
+                        training_collective_sequence
+                        > on (run, run_id, group) group_left () min by (run, run_id, group) (
+                          training_collective_sequence
+                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                        )
+                      )
+                      and on (instance, run, run_id, rank) (
+                        (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                      )
                     )
                   )
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  or on (run, run_id) (
+                    (
+                      training_collective_sequence
+                      < on (run, run_id, group) group_left () max by (run, run_id, group) (
+                        training_collective_sequence
+                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                      )
+                    )
+                    and on (instance, run, run_id, rank) (
+                      (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    )
                   )
                 ),
                 "evidence", "collectives", "", ""
@@ -640,15 +670,45 @@ groups:
                 bottomk by (run, run_id) (
                   1,
                   (
-                    training_collective_sequence
-                    < on (run, run_id, group) group_left () max by (run, run_id, group) (
-                      training_collective_sequence
-                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    (
+                      (
+                        training_collective_sequence
+                        < on (run, run_id, group) group_left () max by (run, run_id, group) (
+                          training_collective_sequence
+                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                        )
+                      )
+                      and on (instance, run, run_id, rank) (
+                        (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                      )
+                    )
+                    unless on (instance, run, run_id, rank) (
+                      (
+                        training_collective_sequence
+                        > on (run, run_id, group) group_left () min by (run, run_id, group) (
+                          training_collective_sequence
+                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                        )
+                      )
+                      and on (instance, run, run_id, rank) (
+                        (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                      )
                     )
                   )
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  or on (run, run_id) (
+                    (
+                      training_collective_sequence
+                      < on (run, run_id, group) group_left () max by (run, run_id, group) (
+                        training_collective_sequence
+                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                      )
+                    )
+                    and on (instance, run, run_id, rank) (
+                      (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    )
                   )
                 ),
                 "evidence", "collectives", "", ""
@@ -843,6 +903,525 @@ groups:
   folder: Training
   interval: 30s
   rules:
+  - uid: otel-train-straggler-warning
+    title: TrainingStraggler
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |-
+          (
+            label_replace(
+              (
+                (
+                  (
+                    (
+                      (
+                        (
+                          (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                          )
+                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                            0.25,
+                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                          )
+                        )
+                        / (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                        )
+                      )
+                      > 0.2
+                    )
+                    and (
+                      (
+                        (
+                          (
+                            sum without (section) (
+                              rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                            )
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                          )
+                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                            0.25,
+                            sum without (section) (
+                              rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                            )
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                          )
+                        )
+                        / (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                        )
+                      )
+                      > 0.2
+                    )
+                  )
+                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                )
+                and topk by (run, run_id) (
+                  1,
+                  floor(
+                    10
+                    * (
+                      (
+                        (
+                          (
+                            (
+                              (
+                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                              )
+                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                                0.25,
+                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                              )
+                            )
+                            / (
+                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                            )
+                          )
+                          > 0.2
+                        )
+                        and (
+                          (
+                            (
+                              (
+                                sum without (section) (
+                                  rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                                )
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                              )
+                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                                0.25,
+                                sum without (section) (
+                                  rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                                )
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                              )
+                            )
+                            / (
+                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                            )
+                          )
+                          > 0.2
+                        )
+                      )
+                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    )
+                  )
+                )
+              )
+              and (
+                (
+                  (
+                    sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[1m]))
+                    / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                  )
+                  - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                    0.25,
+                    sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[1m]))
+                    / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                  )
+                )
+                > (
+                  (
+                    sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[1m]))
+                    / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                  )
+                  - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                    0.25,
+                    sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[1m]))
+                    / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                  )
+                )
+              ),
+              "section", "data", "", ""
+            )
+            or on (run, run_id) label_replace(
+              (
+                (
+                  (
+                    (
+                      (
+                        (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                        )
+                        - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                          0.25,
+                          sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                        )
+                      )
+                      / (
+                        sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                      )
+                    )
+                    > 0.2
+                  )
+                  and (
+                    (
+                      (
+                        (
+                          sum without (section) (
+                            rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                          )
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                        )
+                        - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                          0.25,
+                          sum without (section) (
+                            rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                          )
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                        )
+                      )
+                      / (
+                        sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
+                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                      )
+                    )
+                    > 0.2
+                  )
+                )
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+              and topk by (run, run_id) (
+                1,
+                floor(
+                  10
+                  * (
+                    (
+                      (
+                        (
+                          (
+                            (
+                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                            )
+                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                              0.25,
+                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                            )
+                          )
+                          / (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                          )
+                        )
+                        > 0.2
+                      )
+                      and (
+                        (
+                          (
+                            (
+                              sum without (section) (
+                                rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                              )
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                            )
+                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                              0.25,
+                              sum without (section) (
+                                rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                              )
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                            )
+                          )
+                          / (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                          )
+                        )
+                        > 0.2
+                      )
+                    )
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                )
+              ),
+              "section", "compute", "", ""
+            )
+          )
+          or on (run, run_id) (
+            (
+              label_replace(
+                (
+                  (
+                    (
+                      (
+                        (
+                          (
+                            (
+                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                            )
+                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                              0.25,
+                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                            )
+                          )
+                          / (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                          )
+                        )
+                        > 0.2
+                      )
+                      and (
+                        (
+                          (
+                            (
+                              sum without (section) (
+                                rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                              )
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                            )
+                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                              0.25,
+                              sum without (section) (
+                                rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                              )
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                            )
+                          )
+                          / (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                          )
+                        )
+                        > 0.2
+                      )
+                    )
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                  and topk by (run, run_id) (
+                    1,
+                    floor(
+                      10
+                      * (
+                        (
+                          (
+                            (
+                              (
+                                (
+                                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                                )
+                                - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                                  0.25,
+                                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                                )
+                              )
+                              / (
+                                sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                              )
+                            )
+                            > 0.2
+                          )
+                          and (
+                            (
+                              (
+                                (
+                                  sum without (section) (
+                                    rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                                  )
+                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                                )
+                                - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                                  0.25,
+                                  sum without (section) (
+                                    rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                                  )
+                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                                )
+                              )
+                              / (
+                                sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                              )
+                            )
+                            > 0.2
+                          )
+                        )
+                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                      )
+                    )
+                  )
+                )
+                and (
+                  (
+                    (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                      0.25,
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                  > (
+                    (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                      0.25,
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                ),
+                "section", "data", "", ""
+              )
+              or on (run, run_id) label_replace(
+                (
+                  (
+                    (
+                      (
+                        (
+                          (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                          )
+                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                            0.25,
+                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                          )
+                        )
+                        / (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                        )
+                      )
+                      > 0.2
+                    )
+                    and (
+                      (
+                        (
+                          (
+                            sum without (section) (
+                              rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                            )
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                          )
+                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                            0.25,
+                            sum without (section) (
+                              rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                            )
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                          )
+                        )
+                        / (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                        )
+                      )
+                      > 0.2
+                    )
+                  )
+                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                )
+                and topk by (run, run_id) (
+                  1,
+                  floor(
+                    10
+                    * (
+                      (
+                        (
+                          (
+                            (
+                              (
+                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                              )
+                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                                0.25,
+                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                              )
+                            )
+                            / (
+                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                            )
+                          )
+                          > 0.2
+                        )
+                        and (
+                          (
+                            (
+                              (
+                                sum without (section) (
+                                  rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                                )
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                              )
+                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                                0.25,
+                                sum without (section) (
+                                  rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                                )
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                              )
+                            )
+                            / (
+                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                            )
+                          )
+                          > 0.2
+                        )
+                      )
+                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    )
+                  )
+                ),
+                "section", "compute", "", ""
+              )
+            )
+            unless on (run, run_id) (max by (run, run_id) (increase(training_steps_total{phase="train"}[10m])) > 100)
+          )
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: 1 + 0 * $A
+    for: 0s
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) holds the others up with slow {{ if eq .Labels.section "data" }}data{{ else }}compute{{ end }}
+      description: It takes {{ .Values.A.Value | humanizePercentage }} of each step longer than its peers, which wait for it. It is on {{ .Labels.instance }}.
+      runbook_url: docs/runbook.md#trainingstraggler
   - uid: otel-train-gpuoomrisk-warning
     title: TrainingGpuOomRisk
     condition: B

@@ -1,0 +1,57 @@
+import pytest
+
+from tests.support.cluster import MINUTE, alert
+
+NAME = "TrainingStraggler"
+QUICK = {"data": 0.0, "compute": 0.5}
+
+
+def step_together(ranks, *own_times, groups=(0, 0, 0, 0), scale=1):
+    slowest = max(sum(times.values()) for times in own_times)
+    for rank, times, group in zip(ranks, own_times, groups, strict=True):
+        rank.step()
+        times = {**times, "sync": slowest - sum(times.values())}
+        rank.spend(group, **{section: seconds * scale for section, seconds in times.items()})
+
+
+@pytest.fixture
+def ranks(cluster):
+    return [*cluster.job(), cluster.start(2), cluster.start(3)]
+
+
+@pytest.mark.parametrize(
+    ("section", "slow"), [("data", {"data": 0.5, "compute": 0.5}), ("compute", {"data": 0, "compute": 1})]
+)
+def test_the_rank_that_does_not_wait_is_named_with_what_is_slow(cluster, ranks, section, slow):
+    for second in cluster.seconds(5 * MINUTE):
+        step_together(ranks, QUICK, slow if second > 2 * MINUTE else QUICK, QUICK, QUICK)
+
+    description = "It takes 50% of each step longer than its peers, which wait for it. It is on b."
+    summary = f"Rank 1 of gpt (7) holds the others up with slow {section}"
+    cluster.assert_fires(NAME, 195, alert("warning", 1, summary, description, section=section, group=0))
+
+
+def test_a_straggler_is_found_at_a_step_a_minute(cluster, ranks):
+    for _ in cluster.seconds(22 * MINUTE, every=MINUTE):
+        step_together(ranks, QUICK, {"data": 0, "compute": 1}, QUICK, QUICK, scale=MINUTE)
+
+    cluster.assert_fired(f"{NAME} warning 7 1")
+
+
+def test_pipeline_stages_are_not_compared(cluster, ranks):
+    heavy = {"data": 0.2, "compute": 0.8}
+    for _ in cluster.seconds(4 * MINUTE):
+        step_together(ranks, heavy, heavy, QUICK, QUICK, groups=(0, 0, 2, 2))
+
+    cluster.assert_silent()
+
+
+def test_hiccups_taking_turns_and_a_lone_evaluation_are_silent(cluster, ranks):
+    for second in cluster.seconds(8 * MINUTE):
+        own = [QUICK] * 4
+        own[second % 4] = {"data": 25.0 if second == 100 else 0.4, "compute": 0.5}
+        step_together(ranks, *own)
+        for rank in ranks[1:] if second % 45 == 0 else ():
+            rank.spend(sync=30)
+
+    cluster.assert_silent()

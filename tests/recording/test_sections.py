@@ -1,0 +1,129 @@
+"""Where each rank's step goes, on real collectives."""
+
+import sys
+import threading
+import types
+
+import pytest
+
+from otel_train.probes.peak_flops import peak_flops
+from otel_train.recording import sync_watch
+from tests.support.fake_torch import GB
+from tests.support.system import ROOT
+
+SLOWDOWN, STEPS, MEASURED = 0.1, 12, 10
+
+
+def sections(metrics, rank):
+    return metrics.by("section", "training_section_time_seconds_total", rank=rank)
+
+
+@pytest.mark.parametrize(
+    ("fault", "model", "section"),
+    [
+        ("slow-data", "batchnorm", "data"),
+        ("slow-backward", "plain", "compute"),
+        ("slow-logging", "plain", "compute"),
+        ("slow-forward", "fsdp", "compute"),
+        ("slow-optimizer", "fsdp", "compute"),
+    ],
+)
+def test_one_ranks_delay_is_its_own_time_and_the_others_sync(processes, scrape, fault, model, section):
+    torchrun = (sys.executable, "-m", "otel_train.demo.torchrun", "--nproc-per-node=2")
+    options = (f"--model={model}", "--rank=1", "--at=0", f"--steps={STEPS}", f"--slowdown={SLOWDOWN}")
+    processes.otel_train("run", *torchrun, ROOT / "tests/support/faulty_job.py", fault, *options).finish()
+
+    metrics = scrape()
+    waiting, slow = sections(metrics, 0), sections(metrics, 1)
+    half = SLOWDOWN * MEASURED / 2
+    assert (slow[section] - waiting[section] > half, waiting["sync"] - slow["sync"] > half) == (True, True), (
+        waiting,
+        slow,
+    )
+    assert sum(slow.values()) < metrics.value("training_step_duration_seconds_sum", rank=1)
+    assert metrics.by("rank", "training_loss", phase="train").keys() == {"0", "1"}
+
+
+def test_a_script_with_run_gets_sections_and_sequences_for_its_own_groups(processes, scrape):
+    script = """
+        import torch
+        from torch import distributed
+        distributed.init_process_group("gloo")
+        groups = [distributed.new_group(ranks) for ranks in ([0], [1, 2])]
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1), process_group=groups[distributed.get_rank() > 0])
+        with Run() as run:
+            for _ in run.batches(time.sleep(0.3) for _ in range(5)):
+                model(torch.ones(2)).backward()
+                run.step()
+                with run.stage("evaluating"):
+                    time.sleep(0.2 * (distributed.get_rank() == 0))
+                    distributed.barrier()
+        distributed.destroy_process_group()
+    """
+    processes.torchrun(script, "--nproc-per-node=3").finish()
+
+    metrics = scrape()
+    groups = {one.labels["rank"]: one.labels["group"] for one in metrics.select("training_section_time_seconds_total")}
+    assert groups == {"0": "0", "1": "1", "2": "1"}
+    assert sections(metrics, 1)["data"] >= 0.9 > 0.4 > sections(metrics, 1)["sync"]
+    assert [len(metrics.select("training_collective_sequence", rank=rank)) for rank in range(3)] == [1, 2, 2]
+
+
+def test_on_cuda_waits_are_the_devices_and_are_read_only_once_it_has_caught_up(run, clock, scrape, use_fake_torch):
+    cuda = use_fake_torch().cuda
+    cuda.set_device(0)
+    sys.modules["torch"].distributed = distributed = types.SimpleNamespace(get_process_group_ranks=lambda group: [4, 6])
+    watch = sync_watch._Watch()
+    watch.sections, watch.thread = run._rank.sections, threading.get_ident()
+    ddp = types.SimpleNamespace(process_group=None, device_type="cuda")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torch.distributed", distributed)
+        for _ in range(5):
+            watch._before_ddp((ddp,), {})
+            cuda.queue.append(lambda: setattr(cuda, "now", cuda.now + 0.25))
+            watch._end_wait()
+            clock.advance(1)
+            run.step()
+    assert sections(scrape(), 0) == {}
+
+    cuda.catch_up()
+    cuda.capturing = True
+    run.step()
+    cuda.capturing = False
+    run.step()
+    assert sections(scrape(), 0) == {"data": 0, "compute": 2.25, "sync": 0.75}
+    assert {thread for name, _, thread in cuda.calls if name == "query"} == {threading.current_thread()}
+
+
+@pytest.mark.parametrize(
+    ("name", "teraflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", None),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA GB200", 2500),
+        ("NVIDIA H200 NVL", None),
+    ],
+)
+def test_a_device_has_its_own_peak_or_none(name, teraflops):
+    assert peak_flops(name) == (teraflops and teraflops * 1e12)
+
+
+@pytest.mark.parametrize(("name", "mfu"), [("NVIDIA A100-SXM4-80GB", 0.5), ("Fake GPU", None)])
+def test_mfu_needs_only_the_models_flops_on_a_known_device(
+    start_run, clock, scrape, use_fake_torch, monkeypatch, name, mfu
+):
+    cuda = use_fake_torch().cuda
+    cuda.set_device(0).use(GB)
+    monkeypatch.setattr(
+        cuda, "get_device_properties", lambda _: types.SimpleNamespace(name=name, total_memory=GB, uuid="")
+    )
+    monkeypatch.setenv("OTEL_TRAIN_FLOPS_PER_TOKEN", "156e9")
+    run = start_run()
+    for _ in range(5):
+        clock.advance(1)
+        run.step(tokens=1000)
+
+    assert scrape().value("training_mfu_ratio") == (mfu and pytest.approx(mfu))
