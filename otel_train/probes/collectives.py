@@ -28,7 +28,8 @@ class Collectives:
             others = {
                 f"{group.group_name}@{min(ranks)}": group
                 for group, ranks in list(known.items())
-                if group is not default and len(ranks) > 1
+                # A rank that is no member has a number in the group's place.
+                if group is not default and len(ranks) > 1 and not isinstance(group, int)
             }
         except (AttributeError, RuntimeError):
             return  # no process group, or a torch version without these private names

@@ -1,4 +1,4 @@
-"""Real jobs, real Prometheus and real Alertmanager, with the shipped settings. `make drill` has all cases, with times."""
+"""Real jobs, real Prometheus and real Alertmanager, with the shipped settings. `make drill` has every case."""
 
 import pytest
 

@@ -28,7 +28,8 @@ def test_the_rank_that_does_not_wait_is_named_with_what_is_slow(cluster, ranks, 
 
     description = "It takes 50% of each step longer than its peers, which wait for it. It is on b."
     summary = f"Rank 1 of gpt (7) holds the others up with slow {section}"
-    cluster.assert_fires(NAME, 195, alert("warning", 1, summary, description, section=section, group=0))
+    # A minute, and half of the minute before.
+    cluster.assert_fires(NAME, 210, alert("warning", 1, summary, description, section=section, group=0))
 
 
 def test_a_straggler_is_found_at_a_step_a_minute(cluster, ranks):

@@ -259,8 +259,25 @@ def compiled():
         counter.frame_count,
         counter.op_count,
         sum(counters["graph_break"].values()),
-        counters["frames"]["total"],
     ]
+    return model, {"loss": loss.item(), "steps_total": STEPS}
+
+
+def compiled_in_whole_graphs():
+    from torch._dynamo.testing import CompileCounter
+    from torch._dynamo.utils import counters
+
+    model, optimizer = setup(torch.optim.Adam)
+    counter = CompileCounter()
+    forward = torch.compile(lambda batch: loss_of(model.eval(), batch), backend=counter, fullgraph=True)
+    clip = torch.compile(lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0), backend=counter, fullgraph=True)
+    step = torch.compile(optimizer.step, backend=counter)
+    for batch in loader(4 * STEPS):
+        loss = forward(batch)
+        loss.backward()
+        clip()
+        step()
+    model.compiling = [counter.frame_count, counter.op_count, sum(counters["graph_break"].values())]
     return model, {"loss": loss.item(), "steps_total": STEPS}
 
 

@@ -16,6 +16,7 @@ NAMES = (
     *("subclass_and_second_optimizer", "closure", "reentrant_checkpointing", "one_nan", "loss_that_cannot_be_known"),
     *("gradients_without_backward", "no_optimizer", "resumed", "tokens", "evaluated", "evaluated_with_eval_alone"),
     *("evaluated_with_no_grad_alone", "evaluated_with_no_sign", "frozen_teacher", "compiled"),
+    "compiled_in_whole_graphs",
 )
 
 
@@ -45,8 +46,10 @@ def test_a_loop_is_exported_rightly_and_its_results_and_compilation_are_identica
         (found,) = metrics.summary(f"{selector} run={name}").values()
         if str(expected).startswith(">"):
             assert found > float(expected[1:]), selector
+        elif isinstance(expected, float):
+            assert found == pytest.approx(expected, rel=1e-6), selector
         else:
-            assert found == (float("inf") if expected == "inf" else pytest.approx(expected, rel=1e-6)), selector
+            assert found == (float("inf") if expected == "inf" else expected), selector
 
 
 def test_a_torch_that_lacks_a_hook_loses_that_signal_alone(processes, scrape):

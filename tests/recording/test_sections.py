@@ -50,7 +50,8 @@ def test_a_script_with_run_gets_sections_and_sequences_for_its_own_groups(proces
         from torch import distributed
         distributed.init_process_group("gloo")
         groups = [distributed.new_group(ranks) for ranks in ([0], [1, 2])]
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1), process_group=groups[distributed.get_rank() > 0])
+        own = groups[distributed.get_rank() > 0]
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1), process_group=own)
         with Run() as run:
             for _ in run.batches(time.sleep(0.3) for _ in range(5)):
                 model(torch.ones(2)).backward()
