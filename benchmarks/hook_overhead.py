@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import sys
 import tempfile
 import time
 
@@ -68,10 +67,7 @@ def main():
         low, added, high = statistics.quantiles([ours - theirs for theirs, ours in rounds], n=4)
         base = statistics.median(theirs for theirs, _ in rounds)
         name = f"{tensors + 2:,} tensors{', DDP' * distributed}"
-        print(
-            f"{name}: {added:.0f} us (quartiles {low:.0f} to {high:.0f}) on a step of {base:.0f} us, {1 + added / base:.2f} times"
-        )
-        sys.stdout.flush()
+        print(f"{name}: {added:.0f} us (quartiles {low:.0f} to {high:.0f}) on a step of {base:.0f} us", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
+
+from otel_train.digests import digest
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 9464
@@ -45,4 +46,4 @@ def exporter_fingerprint() -> str:
     """Differs between environments that ask for different exporters. A digest, as OTLP headers hold secrets."""
     names = ("OTEL_EXPORTER_", "OTEL_METRIC", *ENDPOINT_VARIABLES.values())
     wanted = sorted(item for item in os.environ.items() if item[0].startswith(names))
-    return hashlib.blake2b(ascii(wanted).encode(), digest_size=8).hexdigest()
+    return digest(ascii(wanted).encode(), 8)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import signal
 import time
@@ -50,8 +51,14 @@ class StopSignals:
         return self.count > 0
 
 
+def collect_garbage_rarely() -> None:
+    """A scrape makes many objects and no cycles. By default they would be searched again and again as they grow."""
+    gc.set_threshold(100_000)
+
+
 class Exporter:
     def __init__(self, directory: StateDirectory, retain: float) -> None:
+        collect_garbage_rarely()
         self.scanner = Scanner(directory, retain)
         self._resource = exporter_resource(directory)
         self._history = History()

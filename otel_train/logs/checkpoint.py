@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
 import os
 from typing import Any
 
+from otel_train.digests import digest
 from otel_train.logs.record import LogError
 from otel_train.store import locks
 from otel_train.store.directory import StateDirectory
@@ -21,7 +21,7 @@ class Checkpoint:
     def __init__(self, directory: StateDirectory, subject: object) -> None:
         """Followers of one `subject` continue one another, and exclude one another."""
         self._directory = directory
-        stem = "logs-" + hashlib.blake2b(ascii(subject).encode(), digest_size=8).hexdigest()
+        stem = "logs-" + digest(ascii(subject).encode(), 8)
         self._name = f"{stem}.json"
         try:
             directory.create()

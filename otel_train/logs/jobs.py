@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import socket
 from typing import Any
 
+from otel_train.digests import digest
 from otel_train.logs.origins import Origin
 from otel_train.logs.ranks.job import Job
 from otel_train.logs.record import Record
@@ -46,7 +46,7 @@ class Jobs:
     def _new_job(self, origin: Origin) -> Job:
         # With the host, since containers all have their logs at the same path.
         place = os.fsencode(f"{socket.gethostname()}:{origin.group}")
-        run_id = self._ids[origin.group] = self._run_id or hashlib.blake2b(place, digest_size=6).hexdigest()
+        run_id = self._ids[origin.group] = self._run_id or digest(place, 6)
         return self._by_id.setdefault(run_id, Job(self._name or origin.name, run_id))
 
     def _merge(self, job: Job, twin: Job) -> Job:

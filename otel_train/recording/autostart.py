@@ -11,7 +11,6 @@ from otel_train import catalog, settings
 from otel_train.recording.problems import Warnings
 from otel_train.store import presence
 from otel_train.store.directory import StateDirectory
-from otel_train.store.scanner import Scanner
 
 _LONGEST_PAUSE = 60.0
 
@@ -55,6 +54,8 @@ class Autostart:
             return False
         if status.fingerprint == settings.exporter_fingerprint() and not status.problems:
             return False
+        from otel_train.store.scanner import Scanner
+
         running = (rank for rank in Scanner(self._directory).scan().ranks if rank.state == catalog.RUNNING)
         if status.url and any(rank.attempt.key.run_id != self._run_id for rank in running):
             self._warnings.once(

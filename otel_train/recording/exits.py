@@ -7,7 +7,6 @@ import builtins
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from types import FrameType, ModuleType, TracebackType
 from typing import Any, Protocol
@@ -115,6 +114,8 @@ def _noting_status(exit_function: Callable[[object], None]) -> Callable[[object]
 
 def _watch_multiprocessing_child(util: ModuleType) -> None:
     """Such a child leaves through os._exit, which skips atexit, and its exception never reaches excepthook."""
+    import traceback
+
     frame: FrameType | None = sys._getframe()
     while frame and not (frame.f_code.co_name == "_bootstrap" and "exitcode" in frame.f_code.co_varnames):
         frame = frame.f_back

@@ -12,10 +12,10 @@ class Histogram:
     def __init__(self, writer: RankWriter, metric: Metric) -> None:
         self._writer = writer
         self._bounds = metric.bounds
-        self._first = writer.series(metric)
-        self._sum = self._first + len(metric.bounds) + 1
+        self.first = writer.series(metric)
+        self.sum = self.first + len(metric.bounds) + 1
 
     def observe(self, seconds: float) -> None:
         slots = self._writer.slots
-        slots[self._first + bisect_left(self._bounds, seconds)] += 1.0
-        slots[self._sum] += seconds
+        slots[self.first + bisect_left(self._bounds, seconds)] += 1.0
+        slots[self.sum] += seconds

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import sys
 from typing import NamedTuple
 
+from otel_train.digests import digest
 from otel_train.recording import exits, launchers
 from otel_train.recording.launchers import Placement
 from otel_train.recording.text import MAX_NAME_LENGTH, as_label, shorten
@@ -46,7 +46,7 @@ def _job_id(placement: Placement) -> str:
     shared = placement.fingerprint
     if not shared and (placement.launcher != "none" or placement.world_size is None):
         shared = launchers.job_fingerprint(placement) or _spawning_process()
-    return hashlib.blake2b(os.fsencode(shared) if shared else os.urandom(16), digest_size=6).hexdigest()
+    return digest(os.fsencode(shared) if shared else os.urandom(16), 6)
 
 
 def _spawning_process() -> str | None:

@@ -17,53 +17,53 @@ _warnings = Warnings()
 
 def shield(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, except that it does nothing while being traced, is never compiled, and only warns of its errors."""
-    torch = sys.modules.get("torch")
-    is_compiling = _find(torch, "compiler.is_compiling") or bool
-    set_eval_frame = _find(torch, "_C._dynamo.eval_frame.set_eval_frame") or _nothing
+    is_tracing, uncompiled = _tracing_test(), _never_compiled(function)
 
-    def shielded(*arguments: Any) -> Any:
-        if is_compiling():
-            return None
-        # Called from a compiled region after a graph break, our frames would be compiled too.
-        compiler = set_eval_frame(None)
-        try:
-            return function(*arguments)
-        except NonFiniteLossError:
-            raise
-        except Exception as error:
-            _warnings.unexpected(error)
-            return None
-        finally:
-            if compiler is not None:
-                set_eval_frame(compiler)
+    def shielded(*arguments: Any) -> None:
+        if not is_tracing():
+            try:
+                uncompiled(*arguments)
+            except Exception as error:
+                _warn(error)
 
-    _never_compile(shielded)
+    _skip_frame(shielded, and_its_calls=False)
     return shielded
 
 
 def wrap(
     owner: Any, path: str, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None
 ) -> None:
-    """Calls `before(arguments, keywords)` and `after(what before returned, result)`. A missing function is skipped."""
+    """Calls `before(arguments, keywords)`, and unless that gave None, `after(what it gave, result)`. Both are shielded.
+
+    Without `before`, `after` gets the arguments. A function that this version lacks is skipped.
+    """
     parent, _, name = path.rpartition(".")
     owner = _find(owner, parent) if parent else owner
     original = getattr(owner, name, None)
     if owner is None or original is None:
         return
-    first, last = before and shield(before), after and shield(after)
+    is_tracing, first, last = _tracing_test(), before and _never_compiled(before), after and _never_compiled(after)
 
     @functools.wraps(original)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        token = first(arguments, keywords) if first else arguments
-        result = FAILED
+        if is_tracing():
+            return original(*arguments, **keywords)
+        token, result = None, FAILED
+        try:
+            token = first(arguments, keywords) if first else arguments
+        except Exception as error:
+            _warn(error)
         try:
             result = original(*arguments, **keywords)
             return result
         finally:
             if last and token is not None:
-                last(token, result)
+                try:
+                    last(token, result)
+                except Exception as error:
+                    _warn(error)
 
-    _never_compile(wrapper)
+    _skip_frame(wrapper, and_its_calls=False)
     setattr(owner, name, wrapper)
 
 
@@ -76,21 +76,49 @@ def is_in_backward() -> bool:
     return task is not None and task() != -1
 
 
-def _never_compile(function: Callable[..., Any]) -> None:
-    """Importing torch._dynamo for its `disable` would take seconds, and that is a graph break."""
-    frames = _find(sys.modules.get("torch"), "_C._dynamo.eval_frame")
-    if hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    elif hasattr(frames, "skip_code"):
-        frames.skip_code(function.__code__)
+def _warn(error: Exception) -> None:
+    if isinstance(error, NonFiniteLossError):
+        raise error
+    _warnings.unexpected(error)
+
+
+def _tracing_test() -> Callable[[], bool]:
+    test: Callable[[], bool] = _find(sys.modules.get("torch"), "compiler.is_dynamo_compiling") or bool
+    _skip_frame(test, and_its_calls=False)
+    return test
+
+
+def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Called from a compiled region after a graph break, our frames would be compiled too."""
+    set_eval_frame = _find(sys.modules.get("torch"), "_C._dynamo.eval_frame.set_eval_frame")
+    if _skip_frame(function, and_its_calls=True) or not set_eval_frame:
+        return function
+
+    def without_compiler(*arguments: Any) -> Any:
+        compiler = set_eval_frame(None)
+        try:
+            return function(*arguments)
+        finally:
+            set_eval_frame(compiler)
+
+    _skip_frame(without_compiler, and_its_calls=False)
+    return without_compiler
+
+
+def _skip_frame(function: Any, *, and_its_calls: bool) -> bool:
+    """Whether this torch can. Importing torch._dynamo for its `disable` would take seconds, and that breaks graphs."""
+    frames, code = _find(sys.modules.get("torch"), "_C._dynamo.eval_frame"), getattr(function, "__code__", None)
+    if code and hasattr(frames, "set_code_exec_strategy"):
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip if and_its_calls else default))
+        return True
+    if code and hasattr(frames, "skip_code") and not and_its_calls:
+        frames.skip_code(code)
+        return True
+    return False
 
 
 def _find(owner: Any, path: str) -> Any:
     for name in path.split("."):
         owner = getattr(owner, name, None)
     return owner
-
-
-def _nothing(*arguments: Any) -> None:
-    pass

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import logging
-
 from otel_train import catalog
 from otel_train.store.writer import RankWriter
-
-logger = logging.getLogger("otel_train")
 
 INVALID, LIMIT, UNREAD = "invalid", "limit", "unread"
 
@@ -35,7 +31,9 @@ class Warnings:
         topic = topic or message
         if topic not in self._given and len(self._given) < _MAX_WARNINGS:
             self._given.add(topic)
-            logger.warning("otel_train: %s", message, exc_info=traceback)
+            import logging  # only now, as it doubles the time that our import takes
+
+            logging.getLogger("otel_train").warning("otel_train: %s", message, exc_info=traceback)
 
     def unexpected(self, error: Exception) -> None:
         pass_on_if_from_signal(error)

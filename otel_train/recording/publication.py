@@ -11,7 +11,6 @@ from otel_train.store.claim import Claim, remove_ended
 from otel_train.store.directory import StateDirectory
 from otel_train.store.layout import DamagedFileError, RankKey
 from otel_train.store.reader import asked_to_stop, read_rank
-from otel_train.store.scanner import Scanner
 from otel_train.store.writer import RankWriter
 
 _MAX_CLAIMANTS = 256
@@ -56,6 +55,8 @@ class Publication:
 
     def make_room(self) -> None:
         """Remove expired ranks, which a sidecar with another UID cannot do. Call this outside the rank's lock."""
+        from otel_train.store.scanner import Scanner
+
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
             with contextlib.suppress(OSError):

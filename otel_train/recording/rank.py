@@ -21,6 +21,7 @@ from otel_train.recording.life import Heartbeat, Vitals
 from otel_train.recording.probe_runner import ProbeRunner
 from otel_train.recording.problems import Drops, Warnings
 from otel_train.recording.publication import Publication
+from otel_train.recording.quick_step import QuickStep, declines, quick_step
 from otel_train.recording.recorder import Recorder, StepOptions
 from otel_train.recording.scalars import is_capturing
 from otel_train.recording.sections import Sections
@@ -59,6 +60,7 @@ class Rank:
         self.requested_key = key = identity.key
         self.is_open = True
         self.calls = 0
+        self.quick_step: QuickStep = declines
         self.training_thread = threading.get_ident()
         self._world_size = identity.world_size
         self._raise_on_nonfinite = raise_on_nonfinite
@@ -66,7 +68,7 @@ class Rank:
         self._ending: Ending | None = None
         self._suspected: tuple[Ending, int] | None = None
         self._chores_at = 0.0
-        self._gpu_samples_left = 0
+        self.looks_left = 0
 
         if launchers.is_helper_process() or exits.belongs_to_parent(key):
             directory = None
@@ -74,7 +76,7 @@ class Rank:
         self._publication: Publication | None = None
         if directory and not settings.sdk_disabled():
             self._publication = Publication(directory, key, self.warnings, clock.wall())
-        writer = self._writer = self._publication.writer if self._publication else RankWriter(key, clock.wall())
+        writer = self.writer = self._publication.writer if self._publication else RankWriter(key, clock.wall())
         self._vitals = Vitals(writer, {**labels, **identity.info_labels}, clock)
         self.drops = Drops(writer, self.warnings)
         self.intake = Intake(self.drops)
@@ -120,20 +122,30 @@ class Rank:
         """What only the training thread may do. Call it without the lock."""
         if now >= self._chores_at:
             self._chores_at = now + 1.0
-            self._gpu_samples_left = _GPU_SAMPLES_PER_SECOND
+            self.looks_left = _GPU_SAMPLES_PER_SECOND if self._gpus else 0
             sigterm.rearm_if_lost()
             if self._heartbeat and self._may_be_distributed():
                 sync_watch.watch(self.sections, self.training_thread)
             if self._in_helper and self.calls:
                 self.warnings.once("These steps are not exported. Create Run in the process and function that train.")
-        if self._gpu_samples_left and self._gpus:
-            self._gpu_samples_left -= 1
+        if self.looks_left:
+            self.looks_left -= 1
             sigterm.rearm_if_replaced()
-            self._gpus.sample(self.training_thread)
+            if self._gpus:
+                self._gpus.sample(self.training_thread)
+
+    def do_chores(self, now: float) -> None:
+        if now >= self._chores_at:
+            self.look_around(now)
+
+    def prepare_quick_steps(self, *, plainly: bool) -> None:
+        """After a general step, under the lock. A script that passes tensors would only pay for the preparing."""
+        usable = plainly and self.is_open and not (self._raise_on_nonfinite and self.recorder.nonfinite.unreported)
+        self.quick_step = quick_step(self, self._clock.monotonic, self._chores_at) if usable else declines
 
     def record_data_wait(self, seconds: float) -> None:
         if self.timeline.current.default_phase == catalog.TRAIN:
-            self._data_waits = self._data_waits or Histogram(self._writer, catalog.DATA_WAIT)
+            self._data_waits = self._data_waits or Histogram(self.writer, catalog.DATA_WAIT)
             self._data_waits.observe(seconds)
             if self.sections.group is not None:
                 self.sections.current().for_batches += seconds
@@ -145,12 +157,13 @@ class Rank:
     def learn(self, **figures: float | None) -> None:
         with self.lock:
             self.recorder.learn(**figures)
+            self.quick_step = declines
 
     def make_way(self) -> None:
         """The script has a run of its own. If this one has nothing to tell, it leaves no trace."""
         if self.is_open:
             self.close(COMPLETED)
-            if self._publication and not self.recorder.num_steps and not self._writer.attempt.number:
+            if self._publication and not self.recorder.num_steps and not self.writer.attempt.number:
                 self._publication.erase()
 
     def _may_be_distributed(self) -> bool:
@@ -181,7 +194,7 @@ class Rank:
             ending = self._ending or Ending(catalog.RUNNING)
             failure = {"reason": ending.reason, "type": ending.type, "message": ending.message}
             return {
-                **self._writer.attempt.key._asdict(),
+                **self.writer.attempt.key._asdict(),
                 "world_size": self._world_size,
                 "state": ending.state,
                 "failure": failure if ending.reason else None,
@@ -212,7 +225,7 @@ class Rank:
         with self.lock:
             if not self.is_open:
                 return None
-            self.is_open = False
+            self.is_open, self.quick_step = False, declines
         late_error = None
         try:
             self._drain(DRAIN_SECONDS if ending == COMPLETED else DRAIN_SECONDS_AFTER_FAILURE)
@@ -229,9 +242,9 @@ class Rank:
     def leave_to_parent(self) -> None:
         """In a forked child: the rank is the parent's, and the lock may be held by a thread that is gone."""
         self.lock = threading.RLock()
-        self.is_open = False
+        self.is_open, self.quick_step = False, declines
         sync_watch.unwatch(self.sections)
-        self._writer.withdraw()
+        self.writer.withdraw()
 
     def _drain(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

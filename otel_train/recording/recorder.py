@@ -44,6 +44,7 @@ class Recorder:
         self._writer = writer
         self._drops = drops
         self._options = options
+        self.model_parallel_size = options.model_parallel_size
         self.train = Phase(writer, catalog.TRAIN)
         self.phases = {catalog.TRAIN: self.train, catalog.EVAL: Phase(writer, catalog.EVAL)}
         self.step_slot = writer.series(catalog.STEP)
@@ -51,24 +52,30 @@ class Recorder:
         self.learning_rate_slot = writer.series(catalog.LEARNING_RATE)
         self.gradient_norm_slot = writer.series(catalog.GRADIENT_NORM)
         self._nonfinite_gradients = writer.series(catalog.NONFINITE_GRADIENTS)
-        self._gradient_streak = writer.series(catalog.NONFINITE_GRADIENT_STREAK)
+        self.gradient_streak_slot = writer.series(catalog.NONFINITE_GRADIENT_STREAK)
         self.nonfinite = NonFiniteLosses(writer)
-        self._durations = Histogram(writer, catalog.STEP_DURATION)
-        self._peak_seconds = self.train.pace.add_window()
+        self.durations = Histogram(writer, catalog.STEP_DURATION)
+        self.peak_seconds_slot = self.train.pace.add_window()
         self._total_steps: int | None = None  # its slot
-        self._seconds_per_token_at_peak = 0.0
+        self.seconds_per_token_at_peak = 0.0
         self._flops: tuple[float, float] = (0.0, 0.0)  # for each token, and the peak per second
-        self._has_mfu = False
+        self.has_mfu = False
         self.learn(total_steps=options.total_steps)
 
         self.on_trained: Callable[[TrainedStep], None] | None = None
         self.num_steps = 0
         self.loss_sum = 0.0
         self.loss_count = 0
-        self._step = self._seconds = self._steps = 0.0
+        self.step = self.seconds = self.steps = 0.0
         self._last_stride = self._last_advance = 1.0
-        self._last_seconds = 0.0
+        self.last_seconds = 0.0
         self.warmed_up = self.throughput_start = self.totals()
+
+    @property
+    def is_steady(self) -> bool:
+        """Warmed up, at one step for each call, and with no line to print."""
+        by_ones = self._last_stride == self._last_advance == 1.0
+        return by_ones and self.num_steps > self._options.warmup_steps and not self.on_trained
 
     def phase(self, given: object, default: str) -> Phase:
         name = default if given is None else as_name(given)
@@ -108,7 +115,7 @@ class Recorder:
             self._record_optimizer(advance, epoch, learning_rate, gradient_norm)
         if loss is not None:
             # An evaluation that comes first, as after a resume, knows the step better than we do.
-            at_step = step if not self.num_steps and step is not None and math.isfinite(step) else self._step
+            at_step = step if not self.num_steps and step is not None and math.isfinite(step) else self.step
             self._record_loss(phase, loss, at_step, now)
         slots[phase.steps.counter] += 1.0
         if rated:
@@ -130,7 +137,7 @@ class Recorder:
             if self.num_steps <= self._options.warmup_steps:
                 self.warmed_up = self.throughput_start = self.totals()
             if self.on_trained:
-                self.on_trained(TrainedStep(self._step, advance, seconds if timed else None, loss))
+                self.on_trained(TrainedStep(self.step, advance, seconds if timed else None, loss))
 
     def record_values(self, phase: Phase, values: dict[str, float]) -> None:
         for name, value in values.items():
@@ -143,12 +150,12 @@ class Recorder:
             self._writer.slots[slot] = value
 
     def reset_throughput(self, seconds_into_step: float) -> None:
-        self.throughput_start = self.totals()._replace(seconds=self._seconds + seconds_into_step)
+        self.throughput_start = self.totals()._replace(seconds=self.seconds + seconds_into_step)
 
     def totals(self) -> Totals:
         train = self.train
         tokens = {name: train.counted(amount) for name, amount in train.streams.items()}
-        return Totals(self._seconds, self._steps, train.counted(train.samples), tokens)
+        return Totals(self.seconds, self.steps, train.counted(train.samples), tokens)
 
     def stored(self, slot: int) -> float | None:
         value = self._writer.slots[slot]
@@ -161,7 +168,7 @@ class Recorder:
         writer, given = self._writer, self._options
         flops_per_token, peak_flops = given.flops_per_token or flops_per_token, given.peak_flops or peak_flops
         self._flops = flops_per_token or self._flops[0], peak_flops or self._flops[1]
-        self._seconds_per_token_at_peak = self._flops[0] / self._flops[1] if self._flops[1] else 0.0
+        self.seconds_per_token_at_peak = self._flops[0] / self._flops[1] if self._flops[1] else 0.0
         if total_steps:
             if self._total_steps is None:
                 self._total_steps = writer.allocate(initial=total_steps)
@@ -173,25 +180,25 @@ class Recorder:
     def _move_on(self, step: float | None, seconds: float, timed: bool) -> float:
         """Set the step number. Returns how many steps' work this call stands for."""
         if step is None or not self._is_count(step, "step"):
-            step = self._step + 1.0
-        stride = step - self._step
+            step = self.step + 1.0
+        stride = step - self.step
         leapt = stride > _LEAP * self._last_stride
         if not self.num_steps or stride < 0:
             # The first step may be a resume, and step numbers go back after a rollback or with each epoch.
             advance = self._last_advance
-        elif leapt and self._last_seconds:
+        elif leapt and self.last_seconds:
             # As much as the pace so far explains, which leaves the rate as it was.
-            advance = min(stride, self._last_advance * max(seconds / self._last_seconds, 1.0))
+            advance = min(stride, self._last_advance * max(seconds / self.last_seconds, 1.0))
         else:
             advance = self._last_advance if leapt else stride
         if stride > 0:
-            self._last_stride, self._last_advance, self._last_seconds = stride, advance, seconds
-        self._writer.slots[self.step_slot] = self._step = step
+            self._last_stride, self._last_advance, self.last_seconds = stride, advance, seconds
+        self._writer.slots[self.step_slot] = self.step = step
         if timed and not (leapt and self.num_steps):
-            self._durations.observe(seconds / advance if advance > 1.0 else seconds)
+            self.durations.observe(seconds / advance if advance > 1.0 else seconds)
         self.num_steps += 1
-        self._seconds += seconds
-        self._steps += advance
+        self.seconds += seconds
+        self.steps += advance
         return advance
 
     def _record_optimizer(
@@ -205,11 +212,11 @@ class Recorder:
         if gradient_norm is not None:
             slots[self.gradient_norm_slot] = gradient_norm
             if math.isfinite(gradient_norm):
-                slots[self._gradient_streak] = 0.0
+                slots[self.gradient_streak_slot] = 0.0
             else:
                 slots[self._nonfinite_gradients] += 1.0
-                streak = slots[self._gradient_streak]
-                slots[self._gradient_streak] = streak + advance if streak > 0 else 1.0
+                streak = slots[self.gradient_streak_slot]
+                slots[self.gradient_streak_slot] = streak + advance if streak > 0 else 1.0
 
     def _record_loss(self, phase: Phase, loss: float, step: float, now: float) -> None:
         slots = self._writer.slots
@@ -236,15 +243,15 @@ class Recorder:
                 return
             amount = phase.add_stream(stream)
         share = self._add(amount, count, rated)
-        if self._seconds_per_token_at_peak and rated and phase.training:
-            self._writer.slots[self._peak_seconds] += share * self._seconds_per_token_at_peak
-            if not self._has_mfu:
-                self._has_mfu = True
-                self._writer.derive(catalog.MFU, None, "rate", *phase.pace.rate_slots(self._peak_seconds))
+        if self.seconds_per_token_at_peak and rated and phase.training:
+            self._writer.slots[self.peak_seconds_slot] += share * self.seconds_per_token_at_peak
+            if not self.has_mfu:
+                self.has_mfu = True
+                self._writer.derive(catalog.MFU, None, "rate", *phase.pace.rate_slots(self.peak_seconds_slot))
 
     def _add(self, amount: Amount, count: float, rated: bool) -> float:
         # Ranks that split one model all see the same batch, which a sum over ranks must count once.
-        share = count / self._options.model_parallel_size
+        share = count / self.model_parallel_size
         slots = self._writer.slots
         slots[amount.counter] += share
         if rated:

@@ -15,7 +15,6 @@ from otel_train.recording import exits, options
 from otel_train.recording.batches import Batch, Batches
 from otel_train.recording.endings import ending_of
 from otel_train.recording.identity import identify
-from otel_train.recording.progress_line import ProgressLine
 from otel_train.recording.rank import Rank
 from otel_train.recording.recorder import StepOptions
 from otel_train.recording.stages import Interrupted
@@ -98,6 +97,8 @@ class Run:
             self._clock,
         )
         if print_every:
+            from otel_train.recording.progress_line import ProgressLine
+
             line = ProgressLine(print_every, identity.key.rank, self._rank.recorder, self._rank.probes)
             self._rank.recorder.on_trained = line.add
 
@@ -124,7 +125,11 @@ class Run:
             rank.warnings.once("step() is ignored: this Run is closed, or belongs to the parent process.")
             return
         try:
-            rank.look_around(self._monotonic())
+            if rank.looks_left:
+                rank.look_around(self._monotonic())
+            if phase is None and rank.quick_step(loss, step, epoch, lr, tokens, samples, grad_norm, values):
+                return
+            rank.do_chores(self._monotonic())
             with rank.lock:
                 now = self._monotonic()
                 rank.calls += 1
@@ -152,6 +157,7 @@ class Run:
                 )
                 if intake.waiting:
                     intake.apply_arrived()
+                rank.prepare_quick_steps(plainly=phase is None and type(loss) in (float, type(None)))
         except Exception as error:
             rank.warnings.unexpected(error)
         if nonfinite := rank.take_nonfinite_error():

@@ -36,6 +36,10 @@ class Stage:
         self.seen_whole = False
 
     @property
+    def is_steady(self) -> bool:
+        return self.training_steps >= _STEPS_TO_LEARN and self.default_phase == catalog.TRAIN
+
+    @property
     def stall_limit(self) -> float:
         if self.training_steps or self.name in (catalog.STARTING, catalog.TRAINING):
             learned = self.training_steps >= _STEPS_TO_LEARN
@@ -51,9 +55,9 @@ class Timeline:
         self._writer = writer
         self._drops = drops
         self._stall_slot = writer.series(catalog.STALL_LIMIT)
-        self._progress_slot = writer.allocate(initial=now)
-        writer.derive(catalog.LAST_PROGRESS_TIME, None, "timestamp", self._progress_slot)
-        self._step_began = self._last_progress = self._counted_until = now
+        self.progress_slot = writer.allocate(initial=now)
+        writer.derive(catalog.LAST_PROGRESS_TIME, None, "timestamp", self.progress_slot)
+        self.step_began = self.last_progress = self._counted_until = now
         self._data_requested = False
         self._stages: dict[str, Stage] = {}
         self.has_trained = False
@@ -74,22 +78,22 @@ class Timeline:
         slots, left = self._writer.slots, self.current
         self.note_progress(now)
         self.count_time(now)
-        left.unclaimed_seconds = now - self._step_began
+        left.unclaimed_seconds = now - self.step_began
         slots[BUSY] = 1.0
         slots[left.active_slot] = 0.0
         if left.pace:
             slots[left.pace.waiting_since] = UNSET
         self.current = stage
-        self._step_began = now - stage.unclaimed_seconds
+        self.step_began = now - stage.unclaimed_seconds
         if stage.pace:
-            slots[stage.pace.waiting_since] = self._step_began
+            slots[stage.pace.waiting_since] = self.step_began
         self._show_current()
         slots[BUSY] = 0.0
 
     def step(self, pace: Pace, training: bool, now: float) -> tuple[float, bool]:
         """End a step. Returns its duration, and whether that is free of start-up time."""
-        slots, seconds, timed = self._writer.slots, now - self._step_began, True
-        self._step_began = now
+        slots, seconds, timed = self._writer.slots, now - self.step_began, True
+        self.step_began = now
         if self.current.name == catalog.STARTING:
             timed = self._data_requested
             self.switch(self.stage(catalog.TRAINING), now)
@@ -112,20 +116,20 @@ class Timeline:
         """The first request for a batch is where start-up ends and the first step begins."""
         if self.current.name == catalog.STARTING:
             self._data_requested = True
-            self._step_began = now
+            self.step_began = now
 
     def note_progress(self, now: float) -> None:
-        gap = now - self._last_progress
-        self._writer.slots[self._progress_slot] = self._last_progress = now
+        gap = now - self.last_progress
+        self._writer.slots[self.progress_slot] = self.last_progress = now
         if gap > self.current.longest_gap:
             self.current.longest_gap = gap
             self._show_current()
 
     def silence(self, now: float) -> float:
-        return now - self._last_progress
+        return now - self.last_progress
 
     def seconds_into_step(self, pace: Pace, now: float) -> float:
-        return now - self._step_began if self.current.pace is pace else 0.0
+        return now - self.step_began if self.current.pace is pace else 0.0
 
     def count_time(self, now: float) -> None:
         self._writer.slots[self.current.time_slot] += max(now - self._counted_until, 0.0)

@@ -6,11 +6,12 @@ what the slots mean.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import struct
 import zlib
 from typing import Any, NamedTuple
+
+from otel_train.digests import digest
 
 MAGIC = b"OTELTRN\0"
 VERSION = 1
@@ -41,8 +42,8 @@ class RankKey(NamedTuple):
     @property
     def stem(self) -> str:
         """The name of this rank's files. Hashed, since users' names can hold anything."""
-        digest = hashlib.blake2b(json.dumps([self.run, self.run_id]).encode(), digest_size=10)
-        return f"{digest.hexdigest()}-{self.rank}"
+        run = digest(json.dumps([self.run, self.run_id]).encode(), 10)
+        return f"{run}-{self.rank}"
 
     @property
     def labels(self) -> dict[str, str]:
