@@ -11,18 +11,37 @@ from otel_train.recording.problems import Warnings
 from otel_train.recording.run import Run
 
 
-class Adapter:
+def check_run(run: Run | None, options: Mapping[str, Any]) -> None:
+    if run is not None and not isinstance(run, Run):
+        raise ValueError(f"run is {run!r}. Pass a Run, or leave it out and pass Run's arguments by keyword.")
+    if run is not None and options:
+        raise ValueError(f"The run is already set up. Pass {', '.join(options)} to Run() instead.")
+
+
+class Harmless:
+    def __init__(self) -> None:
+        self._warnings = Warnings()
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """For reading a framework's objects, which differ between its versions and its users' subclasses."""
+        try:
+            yield
+        except NonFiniteLossError:
+            raise
+        except Exception as error:
+            self._warnings.unexpected(error)
+
+
+class Adapter(Harmless):
     """Records into the caller's run, which the caller ends, or else into one made from `options`."""
 
     def __init__(self, run: Run | None, options: Mapping[str, Any]) -> None:
-        if run is not None and not isinstance(run, Run):
-            raise ValueError(f"run is {run!r}. Pass a Run, or leave it out and pass Run's arguments by keyword.")
-        if run is not None and options:
-            raise ValueError(f"The run is already set up. Pass {', '.join(options)} to Run() instead.")
+        Harmless.__init__(self)
+        check_run(run, options)
         self.run = Run(**options) if run is None else run
         self._own_options = options if run is None else None
         self._ended = False
-        self._warnings = Warnings()
 
     def _begin(self) -> None:
         """A script that survives a failure and trains again has restarted, and must not go unwatched."""
@@ -34,13 +53,3 @@ class Adapter:
         if self._own_options is not None:
             self._ended = True
             self.run.__exit__(type(error) if error else None, error, None)
-
-    @contextmanager
-    def _harmless(self) -> Iterator[None]:
-        """For reading a framework's objects, which differ between its versions and its users' subclasses."""
-        try:
-            yield
-        except NonFiniteLossError:
-            raise
-        except Exception as error:
-            self._warnings.unexpected(error)

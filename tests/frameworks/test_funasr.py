@@ -1,6 +1,7 @@
 """FunASR's two trainers on two ranks, followed through the console that they share."""
 
 import math
+import sys
 
 import pytest
 
@@ -25,10 +26,10 @@ RANK_0_MEMORY_GIB = {"allocated": 1.5, "allocated_peak": 2.25, "reserved": 3.0, 
 
 @pytest.fixture
 def train(job):
-    def run(entry, fault="none", **options):
+    def run(entry, fault="none", launcher=(), **options):
         torchrun = (program("funasr"), "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
         overrides = (f"++{name}={value}" for name, value in SETTINGS.items())
-        return job(*torchrun, PROGRAMS / "train_funasr.py", entry, fault, *overrides, **options)
+        return job(*launcher, *torchrun, PROGRAMS / "train_funasr.py", entry, fault, *overrides, **options)
 
     return run
 
@@ -59,6 +60,23 @@ def test_each_ranks_numbers_are_the_trainers_own(follow, train, tmp_path, entry)
         assert total(metrics, "training_nonfinite_losses_total") == total(metrics, "training_failures_total") == 0
 
     eventually(exporter, check)
+
+
+@pytest.mark.parametrize("entry", ["train_ds", "train"])
+def test_the_launchers_hooks_give_the_trainers_own_numbers(train, scrape, tmp_path, entry):
+    train(entry, launcher=(sys.executable, "-m", "otel_train", "run"))
+
+    metrics = scrape()
+    for rank in (0, 1):
+        last = truth(tmp_path, rank, tag="train")[-1]
+        assert metrics.value("training_steps_total", rank=rank, phase="train") == last["step"] == 20
+        assert metrics.value("training_loss", rank=rank, phase="train") == pytest.approx(last["stats"]["loss"])
+        assert metrics.value("training_gradient_norm", rank=rank) > 0
+        assert metrics.value("training_stage_time_seconds_total", rank=rank, stage="evaluating") > 0
+        assert metrics.value("training_section_time_seconds_total", rank=rank, section="compute") > 0
+        assert metrics.state(rank=rank) == "complete"
+    assert metrics.value("training_last_checkpoint_timestamp_seconds", rank=0)
+    assert len(metrics.select("training_rank_info")) == 2
 
 
 def test_one_ranks_single_nan_is_counted_once_and_on_that_rank(follow, train):

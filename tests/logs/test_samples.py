@@ -92,10 +92,21 @@ def test_funasr_gives_every_figure_of_its_line(dump):
     values = dump(SAMPLES / "reported/funasr-val-lr-zero.log").by("name", "training_value", phase="train")
 
     assert values == {
-        "data_slice": 0, "step_in_slice": 212, "step_in_epoch": 212,
-        "loss_avg_slice": 12.906, "ppl_avg_slice": 4.027e05, "acc_avg_slice": 0,
-        "loss_ctc": 11.431, "loss_rich": 0.051, "loss": 11.482, "acc_rich": 0.962,
-        "data_load": 0.002, "forward_time": 0.171, "backward_time": 0.194, "optim_time": 0.046, "total_time": 0.415,
+        "data_slice": 0,
+        "step_in_slice": 212,
+        "step_in_epoch": 212,
+        "loss_avg_slice": 12.906,
+        "ppl_avg_slice": 4.027e05,
+        "acc_avg_slice": 0,
+        "loss_ctc": 11.431,
+        "loss_rich": 0.051,
+        "loss": 11.482,
+        "acc_rich": 0.962,
+        "data_load": 0.002,
+        "forward_time": 0.171,
+        "backward_time": 0.194,
+        "optim_time": 0.046,
+        "total_time": 0.415,
     }
 
 

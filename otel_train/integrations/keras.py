@@ -1,0 +1,90 @@
+"""A callback for Keras 3, on any backend: `model.fit(..., callbacks=[RunCallback()])`."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import keras
+
+from otel_train import catalog
+from otel_train.integrations.loop_adapter import LoopAdapter, is_number
+from otel_train.recording.patches import wrap
+from otel_train.recording.run import Run
+
+_CALLBACKS_ARGUMENT = 6  # of fit, counting self
+# Reading it can run a schedule on the device.
+_LEARNING_RATE_SECONDS = 1.0
+
+
+class RunCallback(LoopAdapter, keras.callbacks.Callback):  # type: ignore[misc]
+    """Records each batch. The loss and metrics are Keras's own: means over the epoch so far.
+
+    It takes a `Run` that the caller ends, or `Run`'s arguments by keyword.
+    """
+
+    def __init__(self, run: Run | None = None, **options: Any) -> None:
+        LoopAdapter.__init__(self, run, **options)
+        keras.callbacks.Callback.__init__(self)
+        # Keras then waits for the device on a thread of its own, and not in the training loop.
+        self.async_safe = True
+        self._on_torch = keras.backend.backend() == "torch"
+        self._epoch = self._steps_before = self._last_batch = 0
+        self._next_learning_rate = 0.0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        parameters = self.params or {}
+        self._begin((parameters.get("steps") or 0) * (parameters.get("epochs") or 0), with_hooks=self._on_torch)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._leave()
+        length = (self.params or {}).get("steps")
+        self._steps_before = epoch * length if length else self._steps_before + self._last_batch
+        self._epoch, self._last_batch, self._next_learning_rate = epoch + 1, 0, 0.0
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        with self._harmless():
+            if run := self._open_run:
+                # Keras's threads can deliver batches out of order.
+                self._last_batch = max(self._last_batch, batch + 1)
+                values = {name: value for name, value in (logs or {}).items() if is_number(value)}
+                position = {"step": self._steps_before + self._last_batch, "epoch": self._epoch, "phase": catalog.TRAIN}
+                run.step(values.pop("loss", None), lr=self._learning_rate(), values=values, **position)  # type: ignore[arg-type]
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._enter(catalog.EVALUATING)
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        if run := self._open_run:
+            run.progress(batch + 1, None)
+
+    def on_test_end(self, logs: Any = None) -> None:
+        with self._harmless():
+            self._record_evaluation(logs or {}, ())
+        self._leave()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._end(None, with_hooks=self._on_torch)
+
+    def _learning_rate(self) -> Any:
+        if time.monotonic() < self._next_learning_rate:
+            return None
+        self._next_learning_rate = time.monotonic() + _LEARNING_RATE_SECONDS
+        with self._harmless():
+            # Not `self.model`, which under JAX writes the state back from the device.
+            rate = self._model.optimizer._learning_rate
+            if isinstance(rate, keras.Variable):
+                return rate.value if rate._value is not None else None
+            return rate(self._steps_before + self._last_batch - 1) if callable(rate) else None
+        return None
+
+
+def switch_on(module: Any) -> None:
+    def before_fitting(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        given = keywords.get("callbacks") or []
+        can_add = len(arguments) <= _CALLBACKS_ARGUMENT and isinstance(given, (list, tuple))
+        if can_add and (callback := RunCallback.unless_among(given)):
+            keywords["callbacks"] = [*given, callback]
+
+    if module.__version__.startswith("3."):
+        wrap(module, "Model.fit", before_fitting)

@@ -1,0 +1,91 @@
+"""What the callbacks for Trainer, Lightning and Keras share. Their run begins with training, when the rank is known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from otel_train import catalog
+from otel_train.integrations.adapter import Harmless, check_run
+from otel_train.integrations.ambient import ambient
+from otel_train.integrations.pytorch import hooks
+from otel_train.recording.run import Run
+
+# What a script does after training is unknown, so it gets a stage, and a stall limit, of its own.
+FINISHING = "finishing"
+
+
+class LoopAdapter(Harmless):
+    def __init__(self, run: Run | None = None, **options: Any) -> None:
+        """Records into `run`, which the caller ends, or else into one with `Run`'s `options`."""
+        Harmless.__init__(self)
+        check_run(run, options)
+        self.run = run
+        self._is_automatic = False
+        self._options = options if run is None else None
+        self._owns_run = False
+        self._aside: AbstractContextManager[None] | None = None
+        self._has_trained = False
+
+    @classmethod
+    def unless_among(cls, callbacks: Iterable[object]) -> LoopAdapter | None:
+        """The one that `otel-train run` adds. It records nothing if the script has a run of its own."""
+        if any(isinstance(known, cls) for known in callbacks):
+            return None
+        callback = cls()
+        callback._is_automatic = True
+        return callback
+
+    @property
+    def _open_run(self) -> Run | None:
+        return self.run if self.run and self.run._rank.is_open else None
+
+    def _begin(self, total_steps: float | None, *, with_hooks: bool) -> None:
+        if self._options is not None and not self._open_run:
+            earlier, self.run = self.run, None if self._options else ambient.start()
+            self._owns_run = not self.run and not self._is_automatic
+            if self._owns_run:
+                self.run = Run(**{**self._options, **({"run_id": earlier.summary()["run_id"]} if earlier else {})})
+        if run := self._open_run:
+            if total_steps is not None and 0 < total_steps < float("inf"):
+                run._rank.learn(total_steps=total_steps)
+            if self._has_trained or run._rank.timeline.current.name == FINISHING:
+                run.stage(catalog.TRAINING)
+            self._has_trained = True
+            if with_hooks:
+                hooks.observer().driven = run
+                hooks.observer().take()
+
+    def _end(self, error: BaseException | None, *, with_hooks: bool) -> None:
+        self._leave()
+        if with_hooks and hooks.observer().driven is self.run:
+            hooks.observer().driven = None
+        if run := self._open_run:
+            if self._owns_run:
+                run.__exit__(type(error) if error else None, error, None)
+            elif not error and self._options is not None:
+                run.stage(FINISHING)
+
+    def _enter(self, stage: str) -> None:
+        if (run := self._open_run) and run._rank.timeline.current.name != stage:
+            self._leave()
+            self._aside = run.stage(stage)
+
+    def _leave(self) -> None:
+        aside, self._aside = self._aside, None
+        if aside:
+            aside.__exit__(None, None, None)
+
+    def _record_evaluation(self, figures: Mapping[str, Any], prefixes: tuple[str, ...]) -> None:
+        named = {_without(prefixes, name): figure for name, figure in figures.items() if is_number(figure)}
+        if named and (run := self._open_run):
+            run.step(named.pop("loss", None), values=named, phase=catalog.EVAL)
+
+
+def is_number(figure: Any) -> bool:
+    return isinstance(figure, (int, float)) or getattr(figure, "shape", None) in ((), (1,))
+
+
+def _without(prefixes: tuple[str, ...], name: str) -> str:
+    return next((name.removeprefix(prefix) for prefix in prefixes if name.startswith(prefix)), name)

@@ -1,0 +1,39 @@
+"""How many samples and tokens a DataLoader's batch holds. None where that cannot be known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def count_batch(torch: Any, iterator: Any, batch: Any) -> tuple[int | None, Any]:
+    if isinstance(batch, (list, tuple)) and batch and isinstance(batch[0], Mapping):
+        batch = batch[0]
+    parts: Iterable[Any]
+    if isinstance(batch, Mapping):
+        parts, tokens = batch.values(), _tokens(torch, batch)
+    else:
+        parts, tokens = batch if isinstance(batch, (list, tuple)) else (batch,), None
+    sizes = {part.shape[0] for part in parts if isinstance(part, torch.Tensor) and part.ndim}
+    return _samples(iterator, sizes), tokens
+
+
+def _tokens(torch: Any, batch: Mapping[str, Any]) -> Any:
+    mask, ids = batch.get("attention_mask"), batch.get("input_ids")
+    if isinstance(mask, torch.Tensor) and mask.ndim == 2:
+        # A packed batch's mask holds document numbers. On a device the count stays there.
+        count = mask.count_nonzero()
+        return count.item() if mask.is_cpu else count
+    return ids.numel() if isinstance(ids, torch.Tensor) else None
+
+
+def _samples(iterator: Any, sizes: set[int]) -> int | None:
+    """A collate function may put time first, pack samples into one row, or give tensors of other things."""
+    full = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
+    if full in sizes:
+        return int(full)
+    if len(sizes) != 1 or not getattr(iterator, "_auto_collation", False):
+        return None
+    (size,) = sizes
+    stacks = getattr(iterator._collate_fn, "__name__", "") == "default_collate"
+    return size if stacks or (size > 1 and (not isinstance(full, int) or size < full)) else None

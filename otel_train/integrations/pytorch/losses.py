@@ -1,0 +1,84 @@
+"""The sum of the unscaled losses that were backpropagated since the last step, and the norm that was clipped."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from otel_train.recording.scalars import is_capturing
+
+# These scale the loss themselves, by a factor that we cannot see.
+_SCALING_PACKAGES = ("deepspeed", "apex", "fairseq", "megatron", "colossalai")
+_UNSCALED = "_otel_train_unscaled"
+
+
+class Losses:
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self.clear()
+
+    def clear(self) -> None:
+        self.backwards = 0
+        self._sum: Any = 0.0  # None once a part is unknown
+        self._norms: list[Any] = []
+        self._scaler: Any = None
+        self._unscaled = False
+
+    def take(self) -> tuple[Any, Any]:
+        loss = self._sum if self.backwards else None
+        # Several clips may be of parts of the model, or of the whole again.
+        norm = self._norms[0] if len(self._norms) == 1 else None
+        self.clear()
+        return loss, norm
+
+    def add_backward(self, roots: Any, gradients: Any, caller: str) -> None:
+        self.backwards += 1
+        if gradients is not None or caller.partition(".")[0] in _SCALING_PACKAGES:
+            self._sum = None
+        for root in roots if isinstance(roots, (list, tuple)) else (roots,):
+            loss = None if self._sum is None else self._unscale(root)
+            self._sum = None if loss is None else self._sum + loss
+
+    def note_scaling(self, scaler: Any, loss: Any, scaled: Any) -> None:
+        if scaled is not loss:  # a disabled scaler returns what it was given
+            self._scaler = scaler
+            if isinstance(scaled, self._torch.Tensor):
+                setattr(scaled, _UNSCALED, self._number(loss))
+
+    def note_unscaling(self) -> None:
+        self._unscaled = True
+
+    def add_norm(self, norm: Any) -> None:
+        if len(self._norms) < 2:
+            self._norms.append(self._number(norm) if self._scaler is None or self._unscaled else None)
+
+    def _unscale(self, root: Any) -> Any:
+        if self._scaler is None:
+            return self._number(root)
+        if hasattr(root, _UNSCALED):
+            return getattr(root, _UNSCALED)
+        # As in (scaler.scale(loss) / 4).backward().
+        scaled, scale = self._number(root), self._number(getattr(self._scaler, "_scale", None))
+        return None if scaled is None or (not isinstance(scale, self._torch.Tensor) and not scale) else scaled / scale
+
+    def _number(self, tensor: Any) -> Any:
+        """A float; or for a device's tensor, a copy that stays there; or None if reading it could wait."""
+        if not isinstance(tensor, self._torch.Tensor) or tensor.numel() != 1:
+            return None
+        if type(tensor) is not self._torch.Tensor and hasattr(tensor, "placements"):
+            if not all(placement.is_replicate() for placement in tensor.placements):
+                return None
+            tensor = tensor.detach().to_local()
+        if tensor.is_cpu:
+            return tensor.item()
+        if is_capturing() or not hasattr(getattr(self._torch, tensor.device.type, None), "current_stream"):
+            return None
+        return tensor.detach().to(self._torch.float32, copy=True)
+
+
+def caller_of_backward() -> str:
+    """The module that asked for the backward pass that is being wrapped."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(("otel_train.", "torch.")):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__", "")) if frame else ""
