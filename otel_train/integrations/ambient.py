@@ -9,25 +9,31 @@ from typing import NoReturn
 from otel_train import settings
 from otel_train.recording import exits, launchers
 from otel_train.recording.run import Run
+from otel_train.recording.standins import install
 
 _PARENT_VARIABLE = "OTEL_TRAIN_PARENT_RANK"
+_UNNUMBERED = "none"
 
 
 class _Ambient:
     def __init__(self) -> None:
         self.run: Run | None = None
-        self._tried_in: int | None = None
+        os.register_at_fork(after_in_child=self._forget)
+
+    def may_start(self, *, trains: bool = True) -> bool:
+        """Whether this process is launched, is a rank, and does not record by itself."""
+        if exits.has_had_a_run() or not settings.variable(settings.LAUNCH_VARIABLE) or launchers.is_helper_process():
+            return False
+        # A rank's own subprocesses inherit its number. Where ranks have none, such a one must show that it trains.
+        parent = os.environ.get(_PARENT_VARIABLE)
+        return trains if parent == _UNNUMBERED else os.environ.get("RANK", "") != parent
 
     def start(self) -> Run | None:
-        """The run, unless this process is not launched, is no rank, or records by itself."""
-        if self._tried_in != os.getpid():
-            self._tried_in, self.run = os.getpid(), None
-            if settings.variable(settings.LAUNCH_VARIABLE) and not exits.has_had_a_run() and not _is_helper():
-                self.run = Run(serve=False)  # the launcher sees to that
-                exits.before_next_run(self._make_way)
-                if "RANK" in os.environ:
-                    os.environ[_PARENT_VARIABLE] = os.environ["RANK"]
-                _note_abrupt_exits()
+        if not self.run and self.may_start():
+            self.run = Run(serve=False)  # the launcher sees to that
+            exits.before_next_run(self._make_way)
+            os.environ[_PARENT_VARIABLE] = os.environ.get("RANK", _UNNUMBERED)
+            _note_abrupt_exits()
         return self.run
 
     def _make_way(self) -> None:
@@ -35,10 +41,8 @@ class _Ambient:
         if run:
             run._rank.make_way()
 
-
-def _is_helper() -> bool:
-    """A rank's own subprocesses inherit its number."""
-    return launchers.is_helper_process() or os.environ.get("RANK", "") == os.environ.get(_PARENT_VARIABLE)
+    def _forget(self) -> None:
+        self.run = None
 
 
 def _note_abrupt_exits() -> None:
@@ -49,11 +53,11 @@ def _note_abrupt_exits() -> None:
         try:
             request = SystemExit(status)
             request.__context__ = sys.exc_info()[1]
-            exits.end_all(request)
+            exits.end_at_once(request)
         finally:
             exit_now(status)
 
-    os._exit = noting_exit
+    install(os, "_exit", noting_exit)
 
 
 ambient = _Ambient()

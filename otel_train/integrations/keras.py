@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import threading
 import time
 from typing import Any
 
@@ -31,13 +33,16 @@ class RunCallback(LoopAdapter, keras.callbacks.Callback):  # type: ignore[misc]
         self._on_torch = keras.backend.backend() == "torch"
         self._epoch = self._steps_before = self._last_batch = 0
         self._next_learning_rate = 0.0
+        self._mean_is_spoilt = False
+        self._thread = threading.get_ident()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        parameters = self.params or {}
+        parameters, self._thread = self.params or {}, threading.get_ident()
         self._begin((parameters.get("steps") or 0) * (parameters.get("epochs") or 0), with_hooks=self._on_torch)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._leave()
+        self._mean_is_spoilt = False
         length = (self.params or {}).get("steps")
         self._steps_before = epoch * length if length else self._steps_before + self._last_batch
         self._epoch, self._last_batch, self._next_learning_rate = epoch + 1, 0, 0.0
@@ -49,7 +54,8 @@ class RunCallback(LoopAdapter, keras.callbacks.Callback):  # type: ignore[misc]
                 self._last_batch = max(self._last_batch, batch + 1)
                 values = {name: value for name, value in (logs or {}).items() if is_number(value)}
                 position = {"step": self._steps_before + self._last_batch, "epoch": self._epoch, "phase": catalog.TRAIN}
-                run.step(values.pop("loss", None), lr=self._learning_rate(), values=values, **position)  # type: ignore[arg-type]
+                run.step(self._loss(values.pop("loss", None)), lr=self._learning_rate(), values=values, **position)  # type: ignore[arg-type]
+                run._rank.training_thread = self._thread  # whose stack shows a hang
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._enter(catalog.EVALUATING)
@@ -65,6 +71,13 @@ class RunCallback(LoopAdapter, keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_end(self, logs: Any = None) -> None:
         self._end(None, with_hooks=self._on_torch)
+
+    def _loss(self, mean: Any) -> Any:
+        """After one NaN, the mean says nothing about the rest of the epoch."""
+        if self._mean_is_spoilt:
+            return None
+        self._mean_is_spoilt = isinstance(mean, float) and not math.isfinite(mean)
+        return mean
 
     def _learning_rate(self) -> Any:
         if time.monotonic() < self._next_learning_rate:

@@ -30,6 +30,15 @@ class RunCallback(LoopAdapter, _Callback):  # type: ignore[misc]
     _step = 0
     _learning_rate: Any = None
 
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        if stage != "fit" and self._open_run:
+            hooks.observer().driven = self.run
+            self._enter(catalog.EVALUATING)
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        self._leave()
+        hooks.observer().driven = None
+
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         self._begin(None, with_hooks=True)
 
@@ -74,7 +83,9 @@ class RunCallback(LoopAdapter, _Callback):  # type: ignore[misc]
         self._leave()
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: Any) -> None:
-        self._enter(catalog.CHECKPOINTING)
+        # Outside `fit`, no call would end the stage.
+        if hooks.observer().driven:
+            self._enter(catalog.CHECKPOINTING)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._end(exception, with_hooks=True)

@@ -60,6 +60,9 @@ class LoopAdapter(Harmless):
     def _end(self, error: BaseException | None, *, with_hooks: bool) -> None:
         self._leave()
         if with_hooks and hooks.observer().driven is self.run:
+            if error:
+                hooks.observer().before_end(None)
+            hooks.observer().take()
             hooks.observer().driven = None
         if run := self._open_run:
             if self._owns_run:
@@ -80,7 +83,7 @@ class LoopAdapter(Harmless):
     def _record_evaluation(self, figures: Mapping[str, Any], prefixes: tuple[str, ...]) -> None:
         named = {_without(prefixes, name): figure for name, figure in figures.items() if is_number(figure)}
         if named and (run := self._open_run):
-            run.step(named.pop("loss", None), values=named, phase=catalog.EVAL)
+            run._record_evaluation(named.pop("loss", None), named)
 
 
 def is_number(figure: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any
 
 from transformers.trainer_callback import TrainerCallback
@@ -22,17 +23,16 @@ class RunCallback(LoopAdapter, TrainerCallback):  # type: ignore[misc]
     It takes a `Run` that the caller ends, or `Run`'s arguments by keyword.
     """
 
-    _trainer: Any = None
+    _trainer: weakref.ref[Any] | None = None
     _learning_rate: Any = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._begin(state.max_steps, with_hooks=True)
         self._losses = Losses(sys.modules["torch"])
         with self._harmless():
-            if self._open_run and (trainer := _calling_trainer()) and trainer is not self._trainer:
-                # No callback is told the loss, and under DeepSpeed only this one is free of the loss scale.
-                self._trainer = trainer
-                wrap(trainer, "training_step", after=self._after_training_step)
+            self._let_go()
+            if self._open_run and (trainer := _calling_trainer()) and "training_step" not in vars(trainer):
+                self._watch(trainer)
             if self.run:
                 self.run._rank.learn(flops_per_token=_flops_per_token(given["model"]))
 
@@ -81,6 +81,19 @@ class RunCallback(LoopAdapter, TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._end(None, with_hooks=True)
+        self._let_go()
+
+    def _watch(self, trainer: Any) -> None:
+        """No callback is told the loss, and under DeepSpeed only this one is free of the loss scale."""
+        # Weakly, or `del trainer` would leave its model on the GPU until Python next collects cycles.
+        self._trainer, method = weakref.ref(trainer), weakref.WeakMethod(trainer.training_step)
+        trainer.training_step = lambda *arguments, **keywords: method()(*arguments, **keywords)  # type: ignore[misc]
+        wrap(trainer, "training_step", after=self._after_training_step)
+
+    def _let_go(self) -> None:
+        trainer, self._trainer = self._trainer and self._trainer(), None
+        if trainer:
+            vars(trainer).pop("training_step", None)
 
     def _announce(self, control: Any) -> None:
         """Trainer has no callback for the start of either."""

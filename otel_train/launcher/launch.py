@@ -67,7 +67,7 @@ class Launch:
         while self._copies:
             self._read_copies(select.select(self._copies, [], [])[0])
         try:
-            self._conclude(job.pid, status, time.monotonic() - began, usage.ru_maxrss * 1024)
+            self._conclude(status, time.monotonic() - began, usage.ru_maxrss * 1024)
             self._linger(linger)
         except Exception as error:
             self._warnings.unexpected(error)
@@ -137,13 +137,14 @@ class Launch:
         except Exception as error:
             self._warnings.unexpected(error)
 
-    def _conclude(self, pid: int, status: int, seconds: float, peak_resident: float) -> None:
+    def _conclude(self, status: int, seconds: float, peak_resident: float) -> None:
         self._do_chores()
         ending = _ending_of(status)
         if self._transcript:
             for key in self._transcript.end(ending):
                 self._ranks.add(self._directory.file(key.stem))
-        self._ranks.note_exit(pid, status)
+        if ending.reason:
+            self._ranks.note_failure(status)
         outcome = {catalog.COMPLETE: "finished", catalog.TERMINATED: "was stopped"}.get(ending.state)
         outcome = outcome or f"failed ({ending.message.lower()})"
         _say("\n".join(summary_lines(self._ranks.snapshots(), outcome, seconds, peak_resident, time.time())))

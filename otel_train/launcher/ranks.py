@@ -8,6 +8,7 @@ import struct
 import time
 from collections.abc import Iterator
 
+from otel_train import catalog
 from otel_train.store.directory import EXIT_SUFFIX, StateDirectory
 from otel_train.store.layout import DamagedFileError
 from otel_train.store.reader import NewerFormatError, Snapshot, read_rank
@@ -39,19 +40,15 @@ class LaunchedRanks:
         for directory, rank in self._read():
             request_stacks(directory, [rank], time.time())
 
-    def note_exit(self, pid: int, status: int) -> None:
-        """Of our own child we know the status even if it crashed on its way out."""
-        own = [
-            path
-            for name, path in self._paths.items()
-            if name.startswith(f"{pid}.") and os.path.exists(path + EXIT_SUFFIX)
-        ]
-        if own and status:
-            with (
-                contextlib.suppress(OSError),
-                open(max(own, key=lambda path: os.path.getmtime(path + EXIT_SUFFIX)) + EXIT_SUFFIX, "ab") as file,
-            ):
-                file.write(struct.pack("i", status))
+    def note_failure(self, status: int) -> None:
+        """A command can fail after its ranks are complete: on their way out, or in a script around them."""
+        ranks = list(self._read())
+        if ranks and all(rank.state == catalog.COMPLETE for _, rank in ranks):
+            directory, last = max(ranks, key=lambda pair: pair[1].heartbeat)
+            with contextlib.suppress(OSError):
+                descriptor = directory.open_for_writing(last.attempt.key.stem + EXIT_SUFFIX)
+                with open(descriptor, "wb") as file:
+                    file.write(struct.pack("ii", last.attempt.number, status))
 
     def _read(self) -> Iterator[tuple[StateDirectory, Snapshot]]:
         for folder, stem in map(os.path.split, set(self._paths.values())):

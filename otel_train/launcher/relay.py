@@ -15,7 +15,10 @@ import signal
 import sys
 import termios
 
-PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+PASSED_ON = (
+    *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU),
+)
 _CHUNK = 1 << 16
 _MAX_COPY = 1 << 25  # what the launcher may fall behind by
 _LAST_CHUNKS = 32  # more than a pipe holds

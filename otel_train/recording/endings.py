@@ -32,7 +32,8 @@ _REASONS = {
     "oom": r"^\w*MemoryError:|^ResourceExhaustedError:|out of (host |device )?memory|\bOOM\b|bad_alloc"
     r"|(can't|cannot|failed to|unable to) allocate memory|_ALLOC_FAILED|memory (is not|isn't|not) enough",
     "nonfinite": r"^NonFiniteLossError:|(\b|_)loss(\b|_).{0,80}\b(nan|inf|infinite|not finite|non-?finite)\b"
-    r"|\b(nan|inf|non-?finite)\b.{0,80}(\b|_)loss\b|returned nan values|found (nan|inf) in local grad",
+    r"|\b(nan|inf|non-?finite)\b.{0,80}(\b|_)loss\b|returned nan values|found (nan|inf) in local grad"
+    r"|total norm .{0,80}non-finite",
     "collective_timeout": r"collective operation timeout|timed out waiting \d+ ?ms for (send|recv)"
     r"|\b(nccl|gloo|hccl|monitoredBarrier)\b.{0,200}(timed out|timeout)|failed to pass monitoredBarrier",
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import builtins
+import contextlib
 import os
 import sys
 import threading
@@ -12,13 +13,14 @@ from types import FrameType, ModuleType, TracebackType
 from typing import Any, Protocol
 
 from otel_train.recording.endings import COMPLETED, Ending, ending_of
+from otel_train.recording.standins import install
 from otel_train.store.layout import RankKey
 
 
 class OpenRun(Protocol):
     requested_key: RankKey
 
-    def end(self, ending: Ending) -> None: ...
+    def end(self, ending: Ending, at_once: bool) -> None: ...
 
     def suspect(self, ending: Ending) -> None:
         """The calling thread met what will be the end, unless training goes on."""
@@ -28,6 +30,7 @@ class OpenRun(Protocol):
 
 _open: list[OpenRun] = []
 _before_next_run: list[Callable[[], None]] = []
+_before_end: list[Callable[[FrameType | None], None]] = []
 _parents_keys: set[RankKey] = set()
 _hooked_in: int | None = None
 _earlier_error: int | None = None
@@ -61,8 +64,13 @@ def make_way() -> None:
         _before_next_run.pop()()
 
 
-def end_all(error: BaseException) -> None:
-    _end_all(ending_of(error))
+def before_end(action: Callable[[FrameType | None], None]) -> None:
+    """`action` gets the frame that fails the script, if there is one."""
+    _before_end.append(action)
+
+
+def end_at_once(error: BaseException) -> None:
+    _end_all(ending_of(error), at_once=True)
 
 
 def remove(run: OpenRun) -> None:
@@ -88,6 +96,9 @@ def _install_hooks() -> None:
         finally:
             # Now and not at exit, which first waits for threads that may never end.
             if not _interactive():
+                while trace and trace.tb_next:
+                    trace = trace.tb_next
+                _look_back(trace.tb_frame if trace else None)
                 _end_all(ending_of(error))
 
     def on_thread_exception(arguments: threading.ExceptHookArgs) -> None:
@@ -97,7 +108,7 @@ def _install_hooks() -> None:
     sys.excepthook, threading.excepthook = on_exception, on_thread_exception
     for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
         if hasattr(module, name) and not _interactive():
-            setattr(module, name, _noting_status(getattr(module, name)))
+            install(module, name, _noting_status(getattr(module, name)))
 
 
 def _noting_status(exit_function: Callable[[object], None]) -> Callable[[object], None]:
@@ -106,6 +117,8 @@ def _noting_status(exit_function: Callable[[object], None]) -> Callable[[object]
     def noting_exit(code: object = None) -> None:
         request = SystemExit(code)
         request.__context__ = sys.exc_info()[1]
+        if code:
+            _look_back(sys._getframe(1))
         _suspect(request)
         exit_function(code)
 
@@ -147,9 +160,16 @@ def _at_exit(process_frame: FrameType | None = None) -> None:
     _end_all(ending_of(error) if error else COMPLETED)
 
 
-def _end_all(ending: Ending) -> None:
+def _look_back(frame: FrameType | None) -> None:
+    for action in _before_end if _open else ():
+        with contextlib.suppress(Exception):  # the script's own end comes first
+            action(frame)
+
+
+def _end_all(ending: Ending, at_once: bool = False) -> None:
+    _look_back(None)
     for run in list(_open):
-        run.end(ending)
+        run.end(ending, at_once)
 
 
 def _interactive() -> bool:

@@ -9,6 +9,10 @@ from typing import Any
 
 from otel_train.recording.endings import NonFiniteLossError
 from otel_train.recording.problems import Warnings
+from otel_train.recording.standins import install
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 FAILED: Any = object()  # the result of a call that raised
 
@@ -64,10 +68,14 @@ def wrap(
                     _warn(error)
 
     _skip_frame(wrapper, and_its_calls=False)
-    setattr(owner, name, wrapper)
+    install(owner, name, wrapper)
+    # TorchScript knows its built-in functions by their identity.
+    scripting: Any = sys.modules.get("torch.jit._builtins")
+    if hasattr(scripting, "_register_builtin") and (operator := scripting._find_builtin(original)):
+        scripting._register_builtin(wrapper, operator)
 
 
-def argument(arguments: tuple[Any, ...], keywords: dict[str, Any], position: int, name: str) -> Any:
+def argument(arguments: Arguments, keywords: Keywords, position: int, name: str) -> Any:
     return arguments[position] if len(arguments) > position else keywords.get(name)
 
 

@@ -214,13 +214,13 @@ class Rank:
         if threading.current_thread() is threading.main_thread() or threading.get_ident() == self.training_thread:
             self._suspected = (ending, self.calls)
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: Ending, at_once: bool) -> None:
         """The process is ending, and nobody closed the run."""
         if (ending == COMPLETED or ending.exit_request) and self._suspected and self._suspected[1] == self.calls:
             ending = ending if self._suspected[0] == COMPLETED else self._suspected[0]
-        self.close(ending)
+        self.close(ending, at_once)
 
-    def close(self, ending: Ending) -> NonFiniteLossError | None:
+    def close(self, ending: Ending, at_once: bool = False) -> NonFiniteLossError | None:
         """End the rank. Returns the error for a NaN that only now arrived from the device."""
         with self.lock:
             if not self.is_open:
@@ -228,7 +228,7 @@ class Rank:
             self.is_open, self.quick_step = False, declines
         late_error = None
         try:
-            self._drain(DRAIN_SECONDS if ending == COMPLETED else DRAIN_SECONDS_AFTER_FAILURE)
+            self._drain(DRAIN_SECONDS if ending == COMPLETED and not at_once else DRAIN_SECONDS_AFTER_FAILURE)
             if ending == COMPLETED and (late_error := self.take_nonfinite_error()):
                 ending = ending_of(late_error)
             if self._gpus:

@@ -139,6 +139,20 @@ class Recorder:
             if self.on_trained:
                 self.on_trained(TrainedStep(self.step, advance, seconds if timed else None, loss))
 
+    def record_if_nonfinite(self, loss: float | None, is_new: bool, now: float) -> None:
+        """Of a step that never ended. Unless it is known to be new, it may be the last step's."""
+        last = self.stored(self.train.loss)
+        if loss is not None and not math.isfinite(loss) and (is_new or last is None or math.isfinite(last)):
+            self._record_loss(self.train, loss, self.step + 1, now)
+
+    def record_result(self, phase: Phase, loss: float | None, values: dict[str, float], now: float) -> None:
+        """Of an evaluation whose batches have been counted."""
+        if now >= phase.pace.rolls_at:
+            phase.pace.roll(now)
+        if loss is not None:
+            self._record_loss(phase, loss, self.step, now)
+        self.record_values(phase, values)
+
     def record_values(self, phase: Phase, values: dict[str, float]) -> None:
         for name, value in values.items():
             slot = phase.values.get(name)

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 
-from otel_train import settings
+from otel_train import catalog, settings
 from otel_train.recording import exits, options
 from otel_train.recording.batches import Batch, Batches
 from otel_train.recording.endings import ending_of
@@ -245,6 +245,21 @@ class Run:
 
     def _close(self, error: BaseException | None) -> None:
         if nonfinite := self._rank.close(ending_of(error)):
+            raise nonfinite
+
+    def _record_if_nonfinite(self, loss: Number | None, *, is_new: bool) -> None:
+        intake, record = self._rank.intake, self._rank.recorder.record_if_nonfinite
+        self._safely(lambda now: intake.submit(record, intake.number(loss, "loss"), is_new, now))
+
+    def _record_evaluation(self, loss: Number | None, values: Mapping[str, Number]) -> None:
+        intake, recorder = self._rank.intake, self._rank.recorder
+
+        def record(now: float) -> None:
+            figures = intake.number(loss, "loss"), intake.named_numbers(values, "values")
+            intake.submit(recorder.record_result, recorder.phases[catalog.EVAL], *figures, now)
+
+        self._safely(record)
+        if nonfinite := self._rank.take_nonfinite_error():
             raise nonfinite
 
     def _safely(self, record: Callable[[float], None]) -> None:

@@ -61,13 +61,15 @@ class Sections:
         # A GPU can still wait for others while the host is already loading.
         sync = min(waits.for_ranks, waits.seconds)
         data = min(max(waits.for_batches, waits.for_loader), waits.seconds - sync)
-        if not self._slots:
-            for section in (DATA, COMPUTE, SYNC):
+        # A wait for data that nobody has timed is unknown, and counts as compute.
+        for section in (COMPUTE, SYNC, DATA) if data else (COMPUTE, SYNC):
+            if section not in self._slots:
                 labels = {"section": section, "group": str(self.group)}
                 self._slots[section] = self._writer.series(catalog.SECTION_TIME, labels)
         slots = self._writer.slots
         slots[BUSY] = 1.0
-        slots[self._slots[DATA]] += data
+        if data:
+            slots[self._slots[DATA]] += data
         slots[self._slots[SYNC]] += sync
         slots[self._slots[COMPUTE]] += max(waits.seconds - data - sync, 0.0)
         slots[BUSY] = 0.0

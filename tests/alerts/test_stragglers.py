@@ -32,6 +32,15 @@ def test_the_rank_that_does_not_wait_is_named_with_what_is_slow(cluster, ranks, 
     cluster.assert_fires(NAME, 210, alert("warning", 1, summary, description, section=section, group=0))
 
 
+def test_compute_is_not_blamed_where_the_wait_for_data_is_unknown(cluster, ranks):
+    for second in cluster.seconds(5 * MINUTE):
+        step_together(ranks, *({"compute": 1 if rank == 1 and second > 2 * MINUTE else 0.5} for rank in range(4)))
+
+    description = "It takes 50% of each step longer than its peers, which wait for it. It is on b."
+    summary = "Rank 1 of gpt (7) holds the others up with slow data or compute"
+    cluster.assert_fires(NAME, 210, alert("warning", 1, summary, description, section="unknown", group=0))
+
+
 def test_a_straggler_is_found_at_a_step_a_minute(cluster, ranks):
     for _ in cluster.seconds(22 * MINUTE, every=MINUTE):
         step_together(ranks, QUICK, {"data": 0, "compute": 1}, QUICK, QUICK, scale=MINUTE)

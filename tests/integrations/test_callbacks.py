@@ -34,8 +34,12 @@ TRAINER = """
         "loss phase=train": sum(losses[-2:]).item(), "loss phase=eval": logs[-2]["eval_loss"], "step": 4, "epoch": 1,
         "learning_rate": logs[3]["learning_rate"], "gradient_norm": logs[3]["grad_norm"], "progress_ratio": 1,
         "nonfinite_losses_total": 1, "first_nonfinite_step": 2, "steps_total phase=train": 4,
-        "samples_total phase=train": 16, "tokens_total phase=train": 96,
+        "samples_total phase=train": 16, "tokens_total phase=train": 96, "steps_total phase=eval": 1,
     }}))
+    import gc, weakref
+    gc.disable()
+    trainer = weakref.ref(trainer)
+    assert trainer() is None, "the trainer is not freed at once"
 """
 TINY = "model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=1))"
 DISTILGPT2 = 'model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")'
@@ -60,7 +64,9 @@ LIGHTNING = """
         max_epochs=2, accumulate_grad_batches=2, logger=False, log_every_n_steps=1, enable_progress_bar=False,
         accelerator="cpu", callbacks=[{callback}],
     )
-    trainer.fit(Module(), loader, loader)
+    trainer.fit(module := Module(), loader, loader)
+    trainer.validate(module, loader)
+    trainer.save_checkpoint("last.ckpt")
     print(json.dumps({{
         "loss phase=train": sum(losses[-2:]).item() / 2, "loss phase=eval": 0.5, "step": 6, "epoch": 1, "progress_ratio": 1,
         "learning_rate": 0.01, "steps_total phase=train": 6, "samples_total phase=train": 24,
@@ -105,8 +111,18 @@ def test_the_frameworks_own_numbers_are_exported_once(processes, scrape, script,
     assert "otel_train:" not in job.log
     assert metrics.summary(*expected) == pytest.approx(expected, rel=1e-5)
     assert (metrics.state(run="train"), len(metrics.select("training_rank_info"))) == ("complete", 1)
+    assert metrics.stage() in ("training", "finishing")
     stages = metrics.by("stage", "training_stage_time_seconds_total")
     assert (stages["evaluating"] > 0, "checkpointing" in stages) == (True, "keras" not in script)
+
+
+def test_one_nan_in_keras_mean_over_the_epoch_is_counted_once(processes, scrape):
+    script = KERAS.format(callback="").replace("batch_size=12, epochs=3", "batch_size=2, epochs=1, shuffle=False")
+    script = script.replace("    history = ", "    data[1][2] = math.nan\n    history = ")
+    processes.launch(script, env={"KERAS_BACKEND": "torch"}).finish()
+
+    expected = {"nonfinite_losses_total phase=train": 1, "first_nonfinite_step": 2, "step": 6}
+    assert scrape().summary(*expected) == expected
 
 
 def test_lightnings_own_ranks_form_one_run_and_its_caught_exception_is_a_failure(processes, scrape):
@@ -114,8 +130,8 @@ def test_lightnings_own_ranks_form_one_run_and_its_caught_exception_is_a_failure
     script = script.replace('accelerator="cpu"', 'accelerator="cpu", devices=2, strategy="ddp"')
     script = script.replace('self.log("accuracy", 0.75)', "assert self.global_step < 3")
     script = script.replace(
-        "    trainer.fit(Module(), loader, loader)",
-        "    try:\n        trainer.fit(Module(), loader, loader)\n    except AssertionError:\n        time.sleep(2 * trainer.is_global_zero)",
+        "    trainer.fit(module := Module(), loader, loader)",
+        "    try:\n        trainer.fit(Module(), loader, loader)\n    except AssertionError:\n        time.sleep(2 * trainer.is_global_zero)\n        os._exit(0)",
     )
     processes.python(script, {"GLOO_SOCKET_IFNAME": "lo"}, prefix=in_namespaces("ip link set lo up", "--net")).finish()
 

@@ -1,9 +1,11 @@
 """Training loops that have never heard of us, each in a process of its own. They print what must be exported."""
 
+import contextlib
 import io
 import json
 import math
 import os
+import pickle
 import sys
 import time
 
@@ -137,6 +139,73 @@ def one_nan():
         (loss_of(model, batch) + (math.nan if step == 4 else 0)).backward()
         optimizer.step()
     return model, {"nonfinite_losses_total": 1, "first_nonfinite_step": 4}
+
+
+def updates_skipped_for_nan():
+    model, optimizer = setup()
+    for step, batch in enumerate(loader(), 1):
+        model.zero_grad()
+        loss = loss_of(model, batch) * (math.nan if step in (3, 4) else 1)
+        loss.backward()
+        if step < STEPS and nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            optimizer.step()
+    optimizer.zero_grad(), model.zero_grad()
+    return model, {"nonfinite_losses_total": 2, "first_nonfinite_step": 3, "step": STEPS, "loss": loss.item()}
+
+
+def optimizers_that_clear_in_turn():
+    model, _ = setup()
+    optimizers = [torch.optim.SGD(layer.parameters(), lr=0.1) for layer in (model[0], model[2])]
+    for batch in loader():
+        total = 0.0
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+            loss = loss_of(model, batch)
+            loss.backward()
+            total += loss.item()
+        for optimizer in optimizers:
+            optimizer.step()
+    return model, {"loss": total, "steps_total": STEPS}
+
+
+def adversarial_evaluation():
+    model, optimizer = setup()
+    training, held_out = loader(), loader(20)
+    for batch in training:
+        update(model, optimizer, batch)
+    model.eval()
+    for inputs, targets in held_out:
+        loss_of(model, (inputs.requires_grad_(), targets)).backward()
+    model.train()
+    loss = update(model, optimizer, next(iter(training)))
+    return model, {"loss": loss, "step": STEPS + 1, "samples_total phase=train": 27, "samples_total phase=eval": 20}
+
+
+def update_that_raises():
+    model, optimizer = setup()
+    with contextlib.suppress(ZeroDivisionError):
+        optimizer.step(lambda: 1 / 0)
+    for factor in (1, math.nan):
+        (loss_of(model, (torch.ones(4), torch.ones(1))) * factor).backward()
+    optimizer.step()
+    return model, {"nonfinite_losses_total": 1}
+
+
+def tried_out_first():
+    nn.Linear(4, 1)(torch.ones(4)).backward()
+    return plain()
+
+
+def pickled_and_scripted():
+    def backward_and_save(loss: torch.Tensor):
+        torch.autograd.backward([loss])
+        torch.save(loss, "unused")
+
+    model, expected = plain()
+    for function in (torch.save, torch.serialization.save, nn.utils.clip_grad_norm_, sys.exit, os._exit):
+        assert pickle.loads(pickle.dumps(function)) is function
+    torch.jit.script(backward_and_save)
+    return model, expected
 
 
 def loss_that_cannot_be_known():
@@ -279,6 +348,16 @@ def compiled_in_whole_graphs():
         step()
     model.compiling = [counter.frame_count, counter.op_count, sum(counters["graph_break"].values())]
     return model, {"loss": loss.item(), "steps_total": STEPS}
+
+
+def compiled_update():
+    model, optimizer = setup(torch.optim.Adam)
+    step = torch.compile(lambda: optimizer.step(), backend="aot_eager")
+    for number, batch in enumerate(loader(), 1):
+        loss = loss_of(model, batch) + (math.nan if number == 4 else 0)
+        loss.backward()
+        step()
+    return model, {"loss": loss.item(), "step": STEPS, "first_nonfinite_step": 4, "samples_total": 23}
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ NAMES = (
     *("subclass_and_second_optimizer", "closure", "reentrant_checkpointing", "one_nan", "loss_that_cannot_be_known"),
     *("gradients_without_backward", "no_optimizer", "resumed", "tokens", "evaluated", "evaluated_with_eval_alone"),
     *("evaluated_with_no_grad_alone", "evaluated_with_no_sign", "frozen_teacher", "compiled"),
-    "compiled_in_whole_graphs",
+    *("compiled_in_whole_graphs", "compiled_update", "updates_skipped_for_nan", "optimizers_that_clear_in_turn"),
+    *("adversarial_evaluation", "update_that_raises", "tried_out_first", "pickled_and_scripted"),
 )
 
 

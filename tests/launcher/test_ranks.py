@@ -37,6 +37,52 @@ def test_a_ranks_exit_status_decides_even_behind_a_shell_that_hides_it(processes
     assert metrics.summary("steps_total", "failures_total") == {"steps_total": 3, "failures_total": bool(status)}
 
 
+@pytest.mark.parametrize(
+    ("end", "reason"),
+    [
+        (
+            "loss.backward(); torch.nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)",
+            "nonfinite",
+        ),
+        ("loss_value = loss.item(); sys.exit(1)", "exception"),
+        ("assert loss.isfinite()", "exception"),
+        ("loss.backward(); optimizer.step(); sys.exit(1)", "exception"),
+    ],
+)
+def test_a_nan_that_ends_the_script_is_counted_once_wherever_the_check_is(processes, scrape, end, reason):
+    processes.launch(f"{TRAIN}\n    train()\n    loss = model(torch.ones(4)).sum() * math.nan\n    {end}").finish(1)
+
+    expected = {"nonfinite_losses_total": 1, "first_nonfinite_step": 4, f"failures_total reason={reason}": 1}
+    assert scrape().summary(*expected) == expected
+
+
+def test_a_command_that_dies_after_its_rank_is_complete_has_failed(processes, scrape):
+    script = processes.unmodified(f"{TRAIN}\n    train()")
+    processes.otel_train("run", "sh", "-c", f"{sys.executable} {script}; kill -9 $$").finish(-9)
+
+    assert scrape().active("message", "training_last_failure_info") == "Signal 9"
+
+
+def test_the_process_that_trains_is_the_rank_and_not_its_parent_or_its_helper(processes, scrape):
+    script = """
+    import multiprocessing, subprocess, torch
+    model = torch.nn.Linear(4, 1)
+    for _ in range(3 if "helper" in sys.argv else 1):
+        model(torch.ones(4)).backward()
+    def train():
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(5):
+            model(torch.ones(4)).backward()
+            optimizer.step()
+        subprocess.run([sys.executable, __file__, "helper"], check=True)
+    if "helper" not in sys.argv:
+        multiprocessing.get_context("fork").Process(target=train).start()
+    """
+    processes.launch(script).finish()
+
+    assert [sample.value for sample in scrape().select("training_step")] == [5]
+
+
 def test_only_torchruns_workers_are_ranks_and_the_summary_names_the_first_to_fail(processes, scrape):
     script = f"""{TRAIN}
     import subprocess

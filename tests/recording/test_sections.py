@@ -92,7 +92,7 @@ def test_on_cuda_waits_are_the_devices_and_are_read_only_once_it_has_caught_up(r
     run.step()
     cuda.capturing = False
     run.step()
-    assert sections(scrape(), 0) == {"data": 0, "compute": 2.25, "sync": 0.75}
+    assert sections(scrape(), 0) == {"compute": 2.25, "sync": 0.75}
     assert {thread for name, _, thread in cuda.calls if name == "query"} == {threading.current_thread()}
 
 

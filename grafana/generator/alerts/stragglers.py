@@ -34,9 +34,10 @@ def _slow_through(window: int) -> str:
     # In steps of 10%, as a change of rank would be a new alert.
     worst = join("and", slow, highest(call("floor", join("*", 10, slow))))
     in_data = join(">", _excess("data", window), _excess("compute", window))
+    in_compute = join(f"and on ({RANK})", worst, 'training_section_time_seconds_total{section="data"}')
     labelled = (
         call("label_replace", ranks, f'"section", "{section}", "", ""')
-        for section, ranks in (("data", join("and", worst, in_data)), ("compute", worst))
+        for section, ranks in (("data", join("and", worst, in_data)), ("compute", in_compute), ("unknown", worst))
     )
     return join(f"or on ({RUN})", *labelled)
 
@@ -57,7 +58,8 @@ ALERTS = (
         severity=WARNING,
         query=_straggler(),
         group=TRENDS,
-        summary=WHO + ' holds the others up with slow {{ if eq $labels.section "data" }}data{{ else }}compute{{ end }}',
+        summary=WHO + " holds the others up with slow "
+        '{{ if eq $labels.section "unknown" }}data or compute{{ else }}{{ $labels.section }}{{ end }}',
         description="It takes {{ $value | humanizePercentage }} of each step longer than its peers, which wait for it. "
         "It is on {{ $labels.instance }}.",
     ),

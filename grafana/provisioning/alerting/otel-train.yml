@@ -1056,6 +1056,116 @@ groups:
                     (
                       (
                         (
+                          (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                          )
+                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                            0.25,
+                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                          )
+                        )
+                        / (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                        )
+                      )
+                      > 0.2
+                    )
+                    and (
+                      (
+                        (
+                          (
+                            sum without (section) (
+                              rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                            )
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                          )
+                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                            0.25,
+                            sum without (section) (
+                              rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                            )
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                          )
+                        )
+                        / (
+                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
+                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                        )
+                      )
+                      > 0.2
+                    )
+                  )
+                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                )
+                and topk by (run, run_id) (
+                  1,
+                  floor(
+                    10
+                    * (
+                      (
+                        (
+                          (
+                            (
+                              (
+                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                              )
+                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                                0.25,
+                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                              )
+                            )
+                            / (
+                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                            )
+                          )
+                          > 0.2
+                        )
+                        and (
+                          (
+                            (
+                              (
+                                sum without (section) (
+                                  rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                                )
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                              )
+                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                                0.25,
+                                sum without (section) (
+                                  rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
+                                )
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                              )
+                            )
+                            / (
+                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
+                            )
+                          )
+                          > 0.2
+                        )
+                      )
+                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                    )
+                  )
+                )
+              )
+              and on (instance, run, run_id, rank) training_section_time_seconds_total{section="data"},
+              "section", "compute", "", ""
+            )
+            or on (run, run_id) label_replace(
+              (
+                (
+                  (
+                    (
+                      (
+                        (
                           sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
                           / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
                         )
@@ -1154,7 +1264,7 @@ groups:
                   )
                 )
               ),
-              "section", "compute", "", ""
+              "section", "unknown", "", ""
             )
           )
           or on (run, run_id) (
@@ -1299,6 +1409,116 @@ groups:
                       (
                         (
                           (
+                            (
+                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                            )
+                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                              0.25,
+                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                            )
+                          )
+                          / (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                          )
+                        )
+                        > 0.2
+                      )
+                      and (
+                        (
+                          (
+                            (
+                              sum without (section) (
+                                rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                              )
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                            )
+                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                              0.25,
+                              sum without (section) (
+                                rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                              )
+                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                            )
+                          )
+                          / (
+                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
+                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                          )
+                        )
+                        > 0.2
+                      )
+                    )
+                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                  )
+                  and topk by (run, run_id) (
+                    1,
+                    floor(
+                      10
+                      * (
+                        (
+                          (
+                            (
+                              (
+                                (
+                                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                                )
+                                - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                                  0.25,
+                                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                                )
+                              )
+                              / (
+                                sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                              )
+                            )
+                            > 0.2
+                          )
+                          and (
+                            (
+                              (
+                                (
+                                  sum without (section) (
+                                    rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                                  )
+                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                                )
+                                - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                                  0.25,
+                                  sum without (section) (
+                                    rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
+                                  )
+                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                                )
+                              )
+                              / (
+                                sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
+                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
+                              )
+                            )
+                            > 0.2
+                          )
+                        )
+                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                      )
+                    )
+                  )
+                )
+                and on (instance, run, run_id, rank) training_section_time_seconds_total{section="data"},
+                "section", "compute", "", ""
+              )
+              or on (run, run_id) label_replace(
+                (
+                  (
+                    (
+                      (
+                        (
+                          (
                             sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
                             / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
                           )
@@ -1397,7 +1617,7 @@ groups:
                     )
                   )
                 ),
-                "section", "compute", "", ""
+                "section", "unknown", "", ""
               )
             )
             unless on (run, run_id) (max by (run, run_id) (increase(training_steps_total{phase="train"}[10m])) > 100)
@@ -1419,7 +1639,7 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) holds the others up with slow {{ if eq .Labels.section "data" }}data{{ else }}compute{{ end }}
+      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) holds the others up with slow {{ if eq .Labels.section "unknown" }}data or compute{{ else }}{{ .Labels.section }}{{ end }}
       description: It takes {{ .Values.A.Value | humanizePercentage }} of each step longer than its peers, which wait for it. It is on {{ .Labels.instance }}.
       runbook_url: docs/runbook.md#trainingstraggler
   - uid: otel-train-gpuoomrisk-warning

@@ -24,10 +24,6 @@ class Evaluation:
         self._trained_parameters: set[int] = set()
         self._optimizers: set[int] = set()
 
-    @property
-    def is_on(self) -> bool:
-        return self._stage is not None
-
     def note_optimizer(self, optimizer: Any) -> None:
         if id(optimizer) not in self._optimizers and len(self._optimizers) < _MAX_KNOWN:
             self._optimizers.add(id(optimizer))
@@ -60,17 +56,32 @@ class Evaluation:
             del self._untrained[:-_MAX_KNOWN]
         return False
 
-    def note_backward(self) -> None:
+    def note_backward(self) -> bool:
+        """Returns whether the evaluation goes on, as an adversarial one does. Only an update can disprove that."""
+        if self._stage:
+            model = self._model and self._model()
+            if model and not model.training:
+                return True
+            self._end()
+        if self._untrained:
+            self._note_trained()
+        return False
+
+    def note_update(self, optimizer: Any) -> None:
+        if id(optimizer) not in self._optimizers and optimizer:
+            self.note_optimizer(optimizer)
         if self._stage:
             model = self._model and self._model()
             if model and not model.training and len(self._trains_in_eval_mode) < _MAX_KNOWN:
                 self._trains_in_eval_mode.add(id(model))
             self._end()
-        if self._untrained:
-            if len(self._training_sets) > _MAX_KNOWN:
-                self._training_sets.clear()
-            self._training_sets.update(self._untrained)
-            self._untrained.clear()
+            self._note_trained()
+
+    def _note_trained(self) -> None:
+        if len(self._training_sets) > _MAX_KNOWN:
+            self._training_sets.clear()
+        self._training_sets.update(self._untrained)
+        self._untrained.clear()
 
     def _begin(self, run: Run) -> None:
         self._stage = run.stage(catalog.EVALUATING)

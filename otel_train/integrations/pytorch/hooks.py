@@ -7,7 +7,11 @@ import sys
 from typing import Any
 
 from otel_train.integrations.pytorch.observer import Observer
+from otel_train.integrations.pytorch.stages import StageHooks
+from otel_train.recording import exits
 from otel_train.recording.patches import FAILED, argument, shield, wrap
+
+_saving: list[Any] = []  # the hooks before and after
 
 
 @functools.cache
@@ -15,12 +19,17 @@ def observer() -> Observer:
     """Installs the hooks at the first call. torch must have been imported."""
     torch: Any = sys.modules["torch"]
     seen = Observer(torch)
-    wrap(torch, "distributed.init_process_group", seen.before_process_group, seen.after_process_group)
+    stages = StageHooks(torch, seen)
+    _saving.extend((stages.before_save, stages.after_save))
+    exits.before_end(seen.before_end)
+    wrap(torch, "distributed.init_process_group", stages.before_process_group, stages.after_process_group)
     wrap(torch, "autograd.backward", seen.before_backward, seen.after_backward)
     wrap(torch, "optim.Optimizer.__init__", after=seen.note_optimizer)
-    wrap(torch, "utils.data.dataloader._BaseDataLoaderIter.__next__", seen.before_batch, seen.after_batch)
-    wrap(torch, "nn.Module.eval", after=seen.after_eval_call)
-    wrap(torch, "save", seen.before_save, seen.after_save)
+    wrap(torch, "utils.data.dataloader._BaseDataLoaderIter.__next__", stages.before_batch, stages.after_batch)
+    wrap(torch, "nn.Module.eval", after=stages.after_eval_call)
+    wrap(torch, "optim.Optimizer.zero_grad", seen.before_clearing)
+    wrap(torch, "nn.Module.zero_grad", seen.before_clearing)
+    wrap(torch, "save", *_saving)
     _hook_optimizers(seen)
     _hook_clipping(torch, seen)
     _hook_scalers(torch, seen)
@@ -28,7 +37,8 @@ def observer() -> Observer:
 
 
 def hook_saving(module: Any, function: str) -> None:
-    wrap(module, function, observer().before_save, observer().after_save)
+    observer()
+    wrap(module, function, *_saving)
 
 
 def _hook_optimizers(seen: Observer) -> None:

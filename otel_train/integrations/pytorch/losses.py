@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import FrameType
 from typing import Any
 
 from otel_train.recording.scalars import is_capturing
@@ -10,6 +11,7 @@ from otel_train.recording.scalars import is_capturing
 # These scale the loss themselves, by a factor that we cannot see.
 _SCALING_PACKAGES = ("deepspeed", "apex", "fairseq", "megatron", "colossalai")
 _UNSCALED = "_otel_train_unscaled"
+_LOSS_VARIABLES = ("loss_value", "loss", "total_loss")
 
 
 class Losses:
@@ -74,6 +76,13 @@ class Losses:
         if is_capturing() or not hasattr(getattr(self._torch, tensor.device.type, None), "current_stream"):
             return None
         return tensor.detach().to(self._torch.float32, copy=True)
+
+
+def loss_in(frame: FrameType | None) -> Any:
+    """The loss of the function that ends the script, going by its name."""
+    variables = frame.f_locals if frame else {}
+    found = (variables.get(name) for name in _LOSS_VARIABLES)
+    return next((one for one in found if isinstance(one, float) or getattr(one, "shape", None) == ()), None)
 
 
 def caller_of_backward() -> str:

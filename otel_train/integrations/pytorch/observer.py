@@ -1,165 +1,154 @@
-"""Gathers what the hooks see into steps."""
+"""Gathers the backward passes and updates that the hooks see into steps."""
 
 from __future__ import annotations
 
-import os
+import sys
 import threading
-import time
-from contextlib import AbstractContextManager
+import weakref
+from types import FrameType
 from typing import Any
 
-from otel_train import catalog
 from otel_train.integrations.ambient import ambient
-from otel_train.integrations.pytorch.batches import count_batch
 from otel_train.integrations.pytorch.evaluation import Evaluation
-from otel_train.integrations.pytorch.losses import Losses, caller_of_backward
-from otel_train.recording.patches import FAILED, argument, is_in_backward
+from otel_train.integrations.pytorch.losses import Losses, caller_of_backward, loss_in
+from otel_train.recording.patches import FAILED, Arguments, Keywords, argument, is_in_backward
 from otel_train.recording.run import Run
-
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
 
 
 class Observer:
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
         self.losses = Losses(torch)
+        self.evaluation = Evaluation()
         # A framework's callback knows the steps and stages better. It sets its run here, and takes the figures.
         self.driven: Run | None = None
-        self._evaluation = Evaluation()
-        self._samples: Any = 0  # None once a batch's count is unknown
-        self._tokens: Any = 0
-        self._has_optimizer = self._has_seen_backward = self._has_stepped = False
-        self._first_optimizer = 0
-        self._in_step = self._stepped_in_backward = self._loading = self._saving = False
-        self._backwards_in_step = 0
-        self._thread = threading.main_thread().ident
+        self.samples: Any = 0  # None once a batch's count is unknown
+        self.tokens: Any = 0
+        self.thread = threading.main_thread().ident
+        self.optimizer: weakref.ref[Any] | None = None  # the last that was made
+        self._first_optimizer = self._first_to_clear = self._backwards_in_update = 0
+        self._has_seen_backward = self._has_seen_update = self._has_stepped = False
+        self._in_update = self._updated_in_backward = self._while_evaluating = False
+        self._weights_version: int | None = None
+        self._trial: dict[str, Any] | None = None
 
     def take(self) -> dict[str, Any]:
         """The figures since the last step, as `Run.step` takes them."""
         loss, norm = self.losses.take()
-        samples, tokens, self._samples, self._tokens = self._samples, self._tokens, 0, 0
-        return {"loss": loss, "grad_norm": norm, "samples": samples or None, "tokens": _unless_zero(tokens)}
+        samples, tokens, self.samples, self.tokens, self._first_to_clear = self.samples, self.tokens, 0, 0, 0
+        tokens = None if type(tokens) is int and not tokens else tokens
+        return {"loss": loss, "grad_norm": norm, "samples": samples or None, "tokens": tokens}
 
-    def before_process_group(self, *_: Any) -> bool:
-        # Early where the launcher has said which rank this is, so that a hang at the rendezvous shows.
-        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            ambient.start()
+    def note_optimizer(self, arguments: Arguments, result: Any) -> None:
+        self.optimizer, self._trial = weakref.ref(arguments[0]), None
+
+    def before_backward(self, arguments: Arguments, keywords: Keywords) -> bool | None:
+        # Reentrant checkpointing calls backward within backward.
+        if is_in_backward() or not (self.driven or ambient.run or ambient.may_start(trains=bool(self.optimizer))):
+            return None
+        self._has_seen_backward, self.thread = True, threading.get_ident()
+        if not self._has_seen_update and self.optimizer and not self.driven and ambient.start():
+            self.look_for_update()
+            self._weights_version = _weights_version(self.optimizer())
+        was_evaluating, self._while_evaluating = self._while_evaluating, self.evaluation.note_backward()
+        if was_evaluating and not self._while_evaluating:
+            self.losses.clear()
+        if self._in_update and _is_in_optimizer():
+            # L-BFGS and SAM evaluate the same loss again within one step.
+            self._backwards_in_update += 1
+            if self._backwards_in_update > 1:
+                return None
+        roots = argument(arguments, keywords, 0, "tensors")
+        self.losses.add_backward(roots, argument(arguments, keywords, 1, "grad_tensors"), caller_of_backward())
         return True
 
-    def after_process_group(self, _: Any, result: Any) -> None:
-        if result is not FAILED:
-            ambient.start()
-
-    def note_optimizer(self, *_: Any) -> None:
-        self._has_optimizer = True
-
-    def before_backward(self, arguments: Arguments, keywords: Keywords) -> Run | None:
-        # Reentrant checkpointing calls backward within backward.
-        run = self.driven or ambient.start()
-        if not run or is_in_backward():
-            return None
-        self._has_seen_backward, self._thread = True, threading.get_ident()
-        self._evaluation.note_backward()
-        self._backwards_in_step += self._in_step
-        # L-BFGS and SAM evaluate the same loss again within one step.
-        if self._backwards_in_step <= 1:
-            roots, gradients = (
-                argument(arguments, keywords, 0, "tensors"),
-                argument(arguments, keywords, 1, "grad_tensors"),
-            )
-            self.losses.add_backward(roots, gradients, caller_of_backward())
-        return run
-
-    def after_backward(self, run: Run, result: Any) -> None:
+    def after_backward(self, _: bool, result: Any) -> None:
         # With no optimizer, or one for each parameter that steps as its gradient comes, the pass is the update.
-        if result is not FAILED and not self.driven and (self._stepped_in_backward or not self._has_optimizer):
-            self._stepped_in_backward = False
-            run.step(**self.take())
+        if (self._updated_in_backward or not self.optimizer) and result is not FAILED and not self.driven:
+            self._updated_in_backward = False
+            if not ambient.run and not self._trial:
+                self._trial = self.take()  # one pass may only try the model out
+            elif run := ambient.start():
+                for figures in filter(None, (self._trial, self.take())):
+                    run.step(**figures)
+                self._trial = None
 
     def before_step(self, *_: Any) -> None:
-        self._in_step, self._backwards_in_step = True, 0
+        self._in_update, self._backwards_in_update = True, 0
 
     def after_step(self, optimizer: Any, *_: Any) -> None:
         # A subclass's hooks fire once more for its base class, and several optimizers may share one backward pass.
-        is_innermost, self._in_step, self._backwards_in_step = self._in_step, False, 0
-        run = None if self.driven else ambient.start()
+        is_innermost, self._in_update, self._has_seen_update = self._in_update, False, True
+        run = None if self.driven else ambient.run or ambient.start()
         if not run:
             return
         if is_in_backward():
-            self._stepped_in_backward = True
-            return
-        self._first_optimizer = self._first_optimizer or id(optimizer)
-        sets_own_gradients = not self._has_seen_backward and is_innermost and id(optimizer) == self._first_optimizer
-        self._evaluation.note_optimizer(optimizer)
-        if self.losses.backwards or sets_own_gradients:
-            if sets_own_gradients:
-                self._evaluation.note_backward()
-            step, self._has_stepped = None if self._has_stepped else _resumed_step(optimizer), True
-            run.step(step=step, lr=optimizer.param_groups[0].get("lr"), **self.take())
+            self._updated_in_backward = True
+        elif self.losses.backwards:
+            self._end_step(run, optimizer)
+        else:
+            self.evaluation.note_optimizer(optimizer)
+            self._first_optimizer = self._first_optimizer or id(optimizer)
+            if not self._has_seen_backward and is_innermost and id(optimizer) == self._first_optimizer:
+                self.evaluation.note_backward()  # the script sets the gradients itself
+                self._end_step(run, optimizer)
 
     def after_scaler_step(self, arguments: Arguments, result: Any) -> None:
         """After an overflow the optimizer is not called at all."""
         if result is not FAILED and self.losses.backwards and len(arguments) > 1:
             self.after_step(arguments[1])
 
-    def before_batch(self, arguments: Arguments, keywords: Keywords) -> tuple[Run, Any, float] | None:
-        # Until there is an optimizer, this may be a process that only prepares data.
-        run = self.driven or (ambient.start() if self._has_optimizer else ambient.run)
-        if not run or self._loading or threading.get_ident() != self._thread or not run._rank.is_open:
-            return None
-        iterator = arguments[0]
-        if not self.driven and self._evaluation.note_request(run, iterator._dataset, self._torch.is_grad_enabled()):
-            self._samples = self._tokens = 0
-        self._loading = True
-        if not run._rank.timeline.has_trained and (self._has_optimizer or self.driven):
-            run._safely(run._rank.timeline.note_data_request)
-        return run, iterator, time.monotonic()
+    def before_clearing(self, arguments: Arguments, keywords: Keywords) -> None:
+        """Gradients that are cleared unused were a skipped step's, unless they were made to evaluate the model."""
+        if self.losses.backwards and self._first_to_clear in (0, id(arguments[0])) and not self.driven:
+            self.look_for_update()
+            if is_in_backward() or (self._in_update and _is_in_optimizer()):
+                return
+            if self._while_evaluating:
+                self.losses.clear()
+            elif self.losses.backwards and self.optimizer and ambient.run:
+                self._end_step(ambient.run, arguments[0] if hasattr(arguments[0], "param_groups") else self.optimizer())
+        # With several optimizers, one may clear its own while the step goes on.
+        self._first_to_clear = self._first_to_clear or id(arguments[0])
 
-    def after_batch(self, request: tuple[Run, Any, float], batch: Any) -> None:
-        run, iterator, asked = request
-        self._loading = False
-        if batch is FAILED:
-            return
-        rank, seconds = run._rank, time.monotonic() - asked
-        samples, tokens = count_batch(self._torch, iterator, batch)
-        if rank.timeline.current.name == catalog.EVALUATING:
-            run.step(samples=samples, tokens=tokens)
-        elif self._has_optimizer or self.driven:
-            with rank.lock:
-                rank.record_data_wait(seconds)
-            self._samples = None if samples is None or self._samples is None else self._samples + samples
-            self._tokens = None if tokens is None or self._tokens is None else self._tokens + tokens
-        else:
-            run._safely(rank.timeline.note_progress)
+    def look_for_update(self) -> None:
+        """No hook runs in a compiled optimizer, but its writes to the weights show."""
+        if self.losses.backwards and not self._has_seen_update and self.optimizer and ambient.run and not self.driven:
+            optimizer = self.optimizer()
+            if _weights_version(optimizer) != self._weights_version:
+                self._end_step(ambient.run, optimizer)
 
-    def after_eval_call(self, arguments: Arguments, result: Any) -> None:
-        between_steps = not self.losses.backwards and threading.get_ident() == self._thread
-        if ambient.run and not self.driven and between_steps:
-            self._evaluation.note_eval_call(ambient.run, arguments[0])
+    def before_end(self, frame: FrameType | None) -> None:
+        """A NaN often ends the script before the update, or before the backward pass."""
+        self.look_for_update()
+        if run := self.driven or ambient.run:
+            is_pending = bool(self.losses.backwards)
+            run._record_if_nonfinite(self.losses.take()[0] if is_pending else loss_in(frame), is_new=is_pending)
 
-    def before_save(self, arguments: Arguments, keywords: Keywords) -> AbstractContextManager[None] | None:
-        """Pickling a tensor calls torch.save too, but into memory."""
-        run = self.driven or ambient.run
-        state = arguments[0] if arguments else next(iter(keywords.values()), None)
-        to_memory = len(arguments) > 1 and hasattr(arguments[1], "getvalue")
-        is_state = isinstance(state, (dict, self._torch.nn.Module))
-        if not run or self._saving or to_memory or not is_state or threading.get_ident() != self._thread:
-            return None
-        self._saving = True
-        return run.stage(catalog.CHECKPOINTING)
-
-    def after_save(self, stage: AbstractContextManager[None], result: Any) -> None:
-        self._saving = False
-        error = OSError() if result is FAILED else None
-        stage.__exit__(OSError if error else None, error, None)
+    def _end_step(self, run: Run, optimizer: Any) -> None:
+        self.evaluation.note_update(optimizer)
+        step, self._has_stepped, self._while_evaluating = (
+            None if self._has_stepped else _resumed(optimizer),
+            True,
+            False,
+        )
+        run.step(step=step, lr=optimizer.param_groups[0].get("lr") if optimizer else None, **self.take())
 
 
-def _resumed_step(optimizer: Any) -> Any:
+def _resumed(optimizer: Any) -> Any:
     """Adam and its kin count their updates, and are resumed with that count."""
-    state = next(iter(optimizer.state.values()), None)
+    state = next(iter(optimizer.state.values()), None) if optimizer else None
     return state.get("step") if isinstance(state, dict) else None
 
 
-def _unless_zero(count: Any) -> Any:
-    return None if type(count) is int and not count else count
+def _weights_version(optimizer: Any) -> int | None:
+    weights = optimizer.param_groups[-1]["params"] if optimizer else None
+    # The last, because an embedding can write to itself in the forward pass.
+    return next((one._version for one in reversed(weights or ()) if one.requires_grad), None)
+
+
+def _is_in_optimizer() -> bool:
+    """No hook tells of an update that raised."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__") != "torch.optim.optimizer":
+        frame = frame.f_back
+    return frame is not None

@@ -1,0 +1,89 @@
+"""The hooks around the steps: loading data, evaluating and saving."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from contextlib import AbstractContextManager
+from typing import Any
+
+from otel_train import catalog
+from otel_train.integrations.ambient import ambient
+from otel_train.integrations.pytorch.batches import count_batch
+from otel_train.integrations.pytorch.observer import Observer
+from otel_train.recording.patches import FAILED, Arguments, Keywords
+from otel_train.recording.run import Run
+
+
+class StageHooks:
+    def __init__(self, torch: Any, observer: Observer) -> None:
+        self._torch = torch
+        self._seen = observer
+        self._loading = self._saving = False
+
+    def before_process_group(self, *_: Any) -> bool:
+        # Early where the launcher has said which rank this is, so that a hang at the rendezvous shows.
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            ambient.start()
+        return True
+
+    def after_process_group(self, _: Any, result: Any) -> None:
+        if result is not FAILED:
+            ambient.start()
+
+    def before_batch(self, arguments: Arguments, keywords: Keywords) -> tuple[Run, Any, float] | None:
+        seen, iterator = self._seen, arguments[0]
+        # Until there is an optimizer, this may be a process that only prepares data.
+        run = seen.driven or ambient.run or (ambient.start() if seen.optimizer else None)
+        if not run or self._loading or threading.get_ident() != seen.thread or not run._rank.is_open:
+            return None
+        if seen.losses.backwards:
+            seen.look_for_update()
+        if not seen.driven and seen.evaluation.note_request(run, iterator._dataset, self._torch.is_grad_enabled()):
+            seen.samples = seen.tokens = 0
+        self._loading = True
+        if not run._rank.timeline.has_trained and (seen.optimizer or seen.driven):
+            run._safely(run._rank.timeline.note_data_request)
+        return run, iterator, time.monotonic()
+
+    def after_batch(self, request: tuple[Run, Any, float], batch: Any) -> None:
+        run, iterator, asked = request
+        self._loading = False
+        if batch is FAILED:
+            return
+        seen, rank, seconds = self._seen, run._rank, time.monotonic() - asked
+        samples, tokens = count_batch(self._torch, iterator, batch)
+        if rank.timeline.current.name == catalog.EVALUATING:
+            run.step(samples=samples, tokens=tokens)
+        elif seen.optimizer or seen.driven:
+            with rank.lock:
+                rank.record_data_wait(seconds)
+            seen.samples = None if samples is None or seen.samples is None else seen.samples + samples
+            seen.tokens = None if tokens is None or seen.tokens is None else seen.tokens + tokens
+        else:
+            run._safely(rank.timeline.note_progress)
+
+    def after_eval_call(self, arguments: Arguments, result: Any) -> None:
+        seen = self._seen
+        if ambient.run and not seen.driven and threading.get_ident() == seen.thread:
+            seen.look_for_update()
+            if not seen.losses.backwards:
+                seen.evaluation.note_eval_call(ambient.run, arguments[0])
+
+    def before_save(self, arguments: Arguments, keywords: Keywords) -> AbstractContextManager[None] | None:
+        """Pickling a tensor calls torch.save too, but into memory."""
+        run = self._seen.driven or ambient.run
+        state = arguments[0] if arguments else next(iter(keywords.values()), None)
+        to_memory = len(arguments) > 1 and hasattr(arguments[1], "getvalue")
+        is_state = isinstance(state, (dict, self._torch.nn.Module))
+        if not run or self._saving or to_memory or not is_state or threading.get_ident() != self._seen.thread:
+            return None
+        self._seen.look_for_update()
+        self._saving = True
+        return run.stage(catalog.CHECKPOINTING)
+
+    def after_save(self, stage: AbstractContextManager[None], result: Any) -> None:
+        self._saving = False
+        error = OSError() if result is FAILED else None
+        stage.__exit__(OSError if error else None, error, None)
