@@ -28,8 +28,8 @@ def test_the_rank_that_does_not_wait_is_named_with_what_is_slow(cluster, ranks, 
 
     description = "It takes 50% of each step longer than its peers, which wait for it. It is on b."
     summary = f"Rank 1 of gpt (7) holds the others up with slow {section}"
-    # A minute, and half of the minute before.
-    cluster.assert_fires(NAME, 210, alert("warning", 1, summary, description, section=section, group=0))
+    # A minute, and enough of the minute before.
+    cluster.assert_fires(NAME, 200, alert("warning", 1, summary, description, section=section, group=0))
 
 
 def test_compute_is_not_blamed_where_the_wait_for_data_is_unknown(cluster, ranks):
@@ -38,7 +38,7 @@ def test_compute_is_not_blamed_where_the_wait_for_data_is_unknown(cluster, ranks
 
     description = "It takes 50% of each step longer than its peers, which wait for it. It is on b."
     summary = "Rank 1 of gpt (7) holds the others up with slow data or compute"
-    cluster.assert_fires(NAME, 210, alert("warning", 1, summary, description, section="unknown", group=0))
+    cluster.assert_fires(NAME, 200, alert("warning", 1, summary, description, section="unknown", group=0))
 
 
 def test_a_straggler_is_found_at_a_step_a_minute(cluster, ranks):
