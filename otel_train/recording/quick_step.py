@@ -55,17 +55,26 @@ def quick_step(rank: Rank, monotonic: Callable[[], float], until: float) -> Quic
     )
     if per_token and not recorder.has_mfu:
         tokens_total = 0
-    plain = _PLAIN
+    plain, slots = _PLAIN, writer.slots
+    has_streak = slots[streak_slot] != 0.0
+    # Reading a slot costs as much as writing it, and nothing else writes these until the next general step.
+    steps, steps_recent, updates = slots[steps_total], slots[steps_window], slots[updates_slot]
+    seconds_recent, seconds_total = slots[seconds_slot], slots[duration_sum]
+    losses, losses_recent, highest = slots[loss_count], slots[loss_sum], slots[loss_max]
+    samples_so_far, samples_recent = slots[samples_total], slots[samples_window]
+    tokens_so_far, tokens_recent = slots[tokens_total], slots[tokens_window]
 
     def record(loss: Any, step: Any, epoch: Any, lr: Any, tokens: Any, samples: Any, norm: Any, values: Any) -> bool:
+        nonlocal steps, steps_recent, updates, seconds_recent, seconds_total, losses, losses_recent, highest
+        nonlocal samples_so_far, samples_recent, tokens_so_far, tokens_recent
         # The bounds also keep out NaN, and integers that a double cannot hold.
         if not (
             (loss is None or (type(loss) is float and -1e300 < loss < 1e300))
-            and (epoch is None or (type(epoch) in plain and 0 <= epoch < 1e15))
+            and (epoch is None or (type(epoch) in plain and 0 <= epoch < 1_000_000_000))
             and (lr is None or type(lr) is float)
-            and (norm is None or (type(norm) is float and 0.0 <= norm < 1e300))
-            and (tokens is None or (tokens_total and type(tokens) in plain and 0 <= tokens < 1e15))
-            and (samples is None or (samples_total and type(samples) in plain and 0 <= samples < 1e15))
+            and (norm is None or (type(norm) is float and 0.0 <= norm < 1e300 and not has_streak))
+            and (tokens is None or (tokens_total and type(tokens) in plain and 0 <= tokens < 1_000_000_000))
+            and (samples is None or (samples_total and type(samples) in plain and 0 <= samples < 1_000_000_000))
         ):
             return False
         if values is not None:
@@ -86,18 +95,18 @@ def quick_step(rank: Rank, monotonic: Callable[[], float], until: float) -> Quic
             slots[BUSY] = 1.0
             slots[progress_slot] = slots[waiting_since] = timeline.last_progress = timeline.step_began = now
             slots[step_slot] = recorder.step = number
-            slots[steps_total] += 1.0
-            slots[steps_window] += 1.0
-            slots[updates_slot] += 1.0
-            slots[seconds_slot] += seconds
-            slots[duration_sum] += seconds
+            slots[steps_total] = steps = steps + 1.0
+            slots[steps_window] = steps_recent = steps_recent + 1.0
+            slots[updates_slot] = updates = updates + 1.0
+            slots[seconds_slot] = seconds_recent = seconds_recent + seconds
+            slots[duration_sum] = seconds_total = seconds_total + seconds
             slots[first_bucket + bisect_left(bounds, seconds)] += 1.0
             if loss is not None:
                 slots[loss_slot] = loss
-                slots[loss_sum] += loss
-                slots[loss_count] += 1.0
-                if loss > slots[loss_max]:
-                    slots[loss_max] = loss
+                slots[loss_sum] = losses_recent = losses_recent + loss
+                slots[loss_count] = losses = losses + 1.0
+                if loss > highest:
+                    slots[loss_max] = highest = loss
                 recorder.loss_sum += loss
                 recorder.loss_count += 1
             if epoch is not None:
@@ -105,15 +114,15 @@ def quick_step(rank: Rank, monotonic: Callable[[], float], until: float) -> Quic
             if lr is not None:
                 slots[lr_slot] = lr
             if norm is not None:
-                slots[norm_slot], slots[streak_slot] = norm, 0.0
+                slots[norm_slot] = norm
             if samples is not None:
                 share = samples / sharers
-                slots[samples_total] += share
-                slots[samples_window] += share
+                slots[samples_total] = samples_so_far = samples_so_far + share
+                slots[samples_window] = samples_recent = samples_recent + share
             if tokens is not None:
                 share = tokens / sharers
-                slots[tokens_total] += share
-                slots[tokens_window] += share
+                slots[tokens_total] = tokens_so_far = tokens_so_far + share
+                slots[tokens_window] = tokens_recent = tokens_recent + share
                 if per_token:
                     slots[peak_seconds] += share * per_token
             if values:

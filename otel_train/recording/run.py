@@ -15,6 +15,7 @@ from otel_train.recording import exits, options
 from otel_train.recording.batches import Batch, Batches
 from otel_train.recording.endings import ending_of
 from otel_train.recording.identity import identify
+from otel_train.recording.quick_step import declines
 from otel_train.recording.rank import Rank
 from otel_train.recording.recorder import StepOptions
 from otel_train.recording.stages import Interrupted
@@ -132,7 +133,7 @@ class Run:
             rank.do_chores(self._monotonic())
             with rank.lock:
                 now = self._monotonic()
-                rank.calls += 1
+                rank.calls, rank.quick_step = rank.calls + 1, declines
                 rank.training_thread = threading.get_ident()
                 intake, number = rank.intake, rank.intake.number
                 own_phase = rank.recorder.phase(phase, rank.timeline.current.default_phase)
