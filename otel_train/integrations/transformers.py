@@ -104,7 +104,7 @@ class RunCallback(LoopAdapter, TrainerCallback):  # type: ignore[misc]
 
     def _after_training_step(self, _: Any, loss: Any) -> None:
         if loss is not FAILED:
-            self._losses.add_backward(loss, None, "")
+            self._losses.add_backward(loss, is_weighted=False)
 
 
 def switch_on(module: Any) -> None:

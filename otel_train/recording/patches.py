@@ -80,8 +80,10 @@ def argument(arguments: Arguments, keywords: Keywords, position: int, name: str)
 
 
 def is_in_backward() -> bool:
-    task = getattr(sys.modules["torch"]._C, "_current_graph_task_id", None)
-    return task is not None and task() != -1
+    try:
+        return sys.modules["torch"]._C._current_graph_task_id() != -1  # type: ignore[no-any-return]
+    except AttributeError:
+        return False
 
 
 def _warn(error: Exception) -> None:

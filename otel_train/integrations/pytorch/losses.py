@@ -17,6 +17,7 @@ _LOSS_VARIABLES = ("loss_value", "loss", "total_loss")
 class Losses:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
+        self._modules_seen, self._may_be_scaled = 0, False
         self.clear()
 
     def clear(self) -> None:
@@ -33,13 +34,25 @@ class Losses:
         self.clear()
         return loss, norm
 
-    def add_backward(self, roots: Any, gradients: Any, caller: str) -> None:
+    def add_backward(self, roots: Any, is_weighted: bool) -> None:
         self.backwards += 1
-        if gradients is not None or caller.partition(".")[0] in _SCALING_PACKAGES:
+        if is_weighted:
             self._sum = None
-        for root in roots if isinstance(roots, (list, tuple)) else (roots,):
-            loss = None if self._sum is None else self._unscale(root)
-            self._sum = None if loss is None else self._sum + loss
+        for root in roots if type(roots) is tuple or type(roots) is list else (roots,):
+            if self._sum is not None:
+                loss = self._number(root) if self._scaler is None else self._unscale(root)
+                self._sum = None if loss is None else self._sum + loss
+
+    def is_scaled_by_caller(self) -> bool:
+        """Whether the backward pass that is being wrapped comes from a package that scales the loss."""
+        if len(sys.modules) != self._modules_seen:
+            self._modules_seen, self._may_be_scaled = len(sys.modules), any(map(sys.modules.get, _SCALING_PACKAGES))
+        if not self._may_be_scaled:
+            return False
+        frame: Any = sys._getframe(1)
+        while frame and frame.f_globals.get("__name__", "").startswith(("otel_train.", "torch.")):
+            frame = frame.f_back
+        return bool(frame) and frame.f_globals.get("__name__", "").partition(".")[0] in _SCALING_PACKAGES
 
     def note_scaling(self, scaler: Any, loss: Any, scaled: Any) -> None:
         if scaled is not loss:  # a disabled scaler returns what it was given
@@ -55,8 +68,6 @@ class Losses:
             self._norms.append(self._number(norm) if self._scaler is None or self._unscaled else None)
 
     def _unscale(self, root: Any) -> Any:
-        if self._scaler is None:
-            return self._number(root)
         if hasattr(root, _UNSCALED):
             return getattr(root, _UNSCALED)
         # As in (scaler.scale(loss) / 4).backward().
@@ -65,6 +76,8 @@ class Losses:
 
     def _number(self, tensor: Any) -> Any:
         """A float; or for a device's tensor, a copy that stays there; or None if reading it could wait."""
+        if type(tensor) is self._torch.Tensor and tensor.is_cpu and not tensor.ndim:
+            return tensor.item()
         if not isinstance(tensor, self._torch.Tensor) or tensor.numel() != 1:
             return None
         if type(tensor) is not self._torch.Tensor and hasattr(tensor, "placements"):
@@ -83,11 +96,3 @@ def loss_in(frame: FrameType | None) -> Any:
     variables = frame.f_locals if frame else {}
     found = (variables.get(name) for name in _LOSS_VARIABLES)
     return next((one for one in found if isinstance(one, float) or getattr(one, "shape", None) == ()), None)
-
-
-def caller_of_backward() -> str:
-    """The module that asked for the backward pass that is being wrapped."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith(("otel_train.", "torch.")):
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__", "")) if frame else ""

@@ -10,7 +10,7 @@ from typing import Any
 
 from otel_train.integrations.ambient import ambient
 from otel_train.integrations.pytorch.evaluation import Evaluation
-from otel_train.integrations.pytorch.losses import Losses, caller_of_backward, loss_in
+from otel_train.integrations.pytorch.losses import Losses, loss_in
 from otel_train.recording.patches import FAILED, Arguments, Keywords, argument, is_in_backward
 from otel_train.recording.run import Run
 
@@ -33,10 +33,7 @@ class Observer:
 
     def take(self) -> dict[str, Any]:
         """The figures since the last step, as `Run.step` takes them."""
-        loss, norm = self.losses.take()
-        samples, tokens, self.samples, self.tokens, self._first_to_clear = self.samples, self.tokens, 0, 0, 0
-        tokens = None if type(tokens) is int and not tokens else tokens
-        return {"loss": loss, "grad_norm": norm, "samples": samples or None, "tokens": tokens}
+        return dict(zip(("loss", "grad_norm", "samples", "tokens"), self._take(), strict=True))
 
     def note_optimizer(self, arguments: Arguments, result: Any) -> None:
         self.optimizer, self._trial = weakref.ref(arguments[0]), None
@@ -57,8 +54,8 @@ class Observer:
             self._backwards_in_update += 1
             if self._backwards_in_update > 1:
                 return None
-        roots = argument(arguments, keywords, 0, "tensors")
-        self.losses.add_backward(roots, argument(arguments, keywords, 1, "grad_tensors"), caller_of_backward())
+        roots, weights = arguments[:2] if len(arguments) > 1 else _by_keyword(arguments, keywords)
+        self.losses.add_backward(roots, weights is not None or self.losses.is_scaled_by_caller())
         return True
 
     def after_backward(self, _: bool, result: Any) -> None:
@@ -126,12 +123,20 @@ class Observer:
 
     def _end_step(self, run: Run, optimizer: Any) -> None:
         self.evaluation.note_update(optimizer)
-        step, self._has_stepped, self._while_evaluating = (
-            None if self._has_stepped else _resumed(optimizer),
-            True,
-            False,
-        )
-        run.step(step=step, lr=optimizer.param_groups[0].get("lr") if optimizer else None, **self.take())
+        step = None if self._has_stepped else _resumed(optimizer)
+        self._has_stepped, self._while_evaluating = True, False
+        loss, norm, samples, tokens = self._take()
+        lr = optimizer.param_groups[0].get("lr") if optimizer else None
+        run.step(loss, step=step, lr=lr, grad_norm=norm, samples=samples, tokens=tokens)
+
+    def _take(self) -> tuple[Any, Any, Any, Any]:
+        loss, norm = self.losses.take()
+        samples, tokens, self.samples, self.tokens, self._first_to_clear = self.samples, self.tokens, 0, 0, 0
+        return loss, norm, samples or None, None if type(tokens) is int and not tokens else tokens
+
+
+def _by_keyword(arguments: Arguments, keywords: Keywords) -> tuple[Any, Any]:
+    return argument(arguments, keywords, 0, "tensors"), keywords.get("grad_tensors")
 
 
 def _resumed(optimizer: Any) -> Any:
