@@ -89,5 +89,5 @@ def main():
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(OTEL_TRAIN_DIR=folder, OTEL_TRAIN_LAUNCH=folder, GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(OTEL_TRAIN_DIR=folder, _OTEL_TRAIN_LAUNCH=folder, GLOO_SOCKET_IFNAME="lo")
         main()

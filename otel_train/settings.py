@@ -15,7 +15,7 @@ HOST_VARIABLE = "OTEL_EXPORTER_PROMETHEUS_HOST"
 PORT_VARIABLE = "OTEL_EXPORTER_PROMETHEUS_PORT"
 FLOPS_VARIABLE, PEAK_VARIABLE = "OTEL_TRAIN_FLOPS_PER_TOKEN", "OTEL_TRAIN_PEAK_FLOPS"
 # Set by `otel-train run`, to a folder in which ranks make themselves known.
-LAUNCH_VARIABLE = "OTEL_TRAIN_LAUNCH"
+LAUNCH_VARIABLE = "_OTEL_TRAIN_LAUNCH"
 ENDPOINT_VARIABLES = {
     option: f"OTEL_TRAIN_{option.upper()}"
     for option in ("tls_cert", "tls_key", "tls_client_ca", "token_file", "file_sd", "advertise_host")

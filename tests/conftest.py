@@ -19,7 +19,7 @@ from tests.support.metrics import Metrics
 from tests.support.system import ROOT, Processes, free_port, is_running
 
 _OUTSIDE_INFLUENCES = (
-    *("OTEL_", "SLURM_", "PBS_", "LSB_", "OMPI_", "PMI", "PET_", "RAY_", "PADDLE_", "MS_", "TORCHELASTIC_"),
+    *("OTEL_", "_OTEL_", "SLURM_", "PBS_", "LSB_", "OMPI_", "PMI", "PET_", "RAY_", "PADDLE_", "MS_", "TORCHELASTIC_"),
     *("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_"),
 )
 

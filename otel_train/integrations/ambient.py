@@ -11,7 +11,7 @@ from otel_train.recording import exits, launchers
 from otel_train.recording.run import Run
 from otel_train.recording.standins import install
 
-_PARENT_VARIABLE = "OTEL_TRAIN_PARENT_RANK"
+_PARENT_VARIABLE = "_OTEL_TRAIN_PARENT_RANK"
 _UNNUMBERED = "none"
 
 

@@ -14,6 +14,8 @@ from otel_train.integrations.loop_adapter import LoopAdapter, is_number
 from otel_train.recording.patches import wrap
 from otel_train.recording.run import Run
 
+__all__ = ["RunCallback"]
+
 _CALLBACKS_ARGUMENT = 6  # of fit, counting self
 # Reading it can run a schedule on the device.
 _LEARNING_RATE_SECONDS = 1.0

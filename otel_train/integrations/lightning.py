@@ -12,6 +12,8 @@ from otel_train.integrations.loop_adapter import LoopAdapter, is_number
 from otel_train.integrations.pytorch import hooks
 from otel_train.recording.patches import wrap
 
+__all__ = ["RunCallback"]
+
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _PACKAGE = next((name for name in _PACKAGES if name in sys.modules), None)
 _PACKAGE = _PACKAGE or _PACKAGES[importlib.util.find_spec("lightning") is None]

@@ -14,6 +14,8 @@ from otel_train import catalog
 from otel_train.integrations.adapter import Adapter
 from otel_train.recording.run import Run
 
+__all__ = ["RunCallback"]
+
 
 class RunCallback(Adapter, Callback):  # type: ignore[misc]
     """Records each step's loss and time, and each evaluation's metrics.

@@ -12,6 +12,8 @@ from otel_train import catalog
 from otel_train.integrations.adapter import Adapter
 from otel_train.recording.run import Run
 
+__all__ = ["RunExtension"]
+
 _PHASES = {"train": catalog.TRAIN, "eval": catalog.EVAL, "valid": catalog.EVAL, "val": catalog.EVAL}
 # By the name of a base class, since the t2s and s2t packages each have their own.
 _STAGES = {"StandardEvaluator": catalog.EVALUATING, "Snapshot": catalog.CHECKPOINTING}

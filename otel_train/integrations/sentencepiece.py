@@ -13,6 +13,8 @@ from otel_train import catalog
 from otel_train.integrations.adapter import Adapter
 from otel_train.recording.run import Run
 
+__all__ = ["Pipeline"]
+
 READING, ENCODING = "reading", "encoding"
 
 # Recording costs about as much as encoding one short sentence.

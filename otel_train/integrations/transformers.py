@@ -14,6 +14,8 @@ from otel_train.integrations.pytorch import hooks
 from otel_train.integrations.pytorch.losses import Losses
 from otel_train.recording.patches import FAILED, wrap
 
+__all__ = ["RunCallback"]
+
 _RECORDED_EACH_STEP = ("loss", "grad_norm", "learning_rate", "epoch")
 
 

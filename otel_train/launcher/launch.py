@@ -79,8 +79,8 @@ class Launch:
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, (site, os.environ.get("PYTHONPATH")))),
             settings.LAUNCH_VARIABLE: self._folder,
-            "OTEL_TRAIN_OUTPUT_PIPE": str(os.fstat(self._output.for_job[1]).st_ino),
-            "OTEL_TRAIN_PYNVML_FOLDER": os.path.dirname(pynvml.origin or "") if pynvml else site,
+            "_OTEL_TRAIN_OUTPUT_PIPE": str(os.fstat(self._output.for_job[1]).st_ino),
+            "_OTEL_TRAIN_PYNVML_FOLDER": os.path.dirname(pynvml.origin or "") if pynvml else site,
         }
         try:
             # Open descriptors are passed on, as MPI's are.

@@ -94,4 +94,8 @@ class Publication:
                         f"so this one has the id {key.run_id!r}. Pass another rank, name or run_id to Run."
                     )
                 return claim
+        self._warnings.once(
+            f"{_MAX_CLAIMANTS} live processes are rank {wanted.rank} of the run {wanted.run!r} with id "
+            f"{wanted.run_id!r}, which is the limit, so this one is not exported. Pass a rank or run_id to Run."
+        )
         return None

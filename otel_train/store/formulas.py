@@ -41,8 +41,8 @@ def timestamp(at: Moment, slot: int) -> float | None:
 def buckets(at: Moment, first: int, last: int) -> Buckets:
     """The slots from `first` hold a count for each bucket, and `last` holds the sum."""
     counts = tuple(map(int, at.slots[first:last]))
-    if min(counts) < 0:
-        raise ValueError("a histogram holds a negative count")
+    if min(counts) < 0 or max(counts) > 2**53:
+        raise ValueError("a histogram holds an impossible count")
     return Buckets(counts, at.slots[last])
 
 

@@ -66,8 +66,10 @@ def test_openmetrics_and_gzip_are_given_on_request(url, typical_rank):
     ]
 
 
-def test_concurrent_scrapes_and_idle_clients_do_not_disturb_each_other(url, typical_rank):
-    idle = [socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) for _ in range(20)]
+def test_concurrent_scrapes_and_100_idle_or_slow_clients_do_not_disturb_each_other(url, typical_rank):
+    idle = [socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) for _ in range(100)]
+    for number, connection in enumerate(idle):
+        connection.sendall((b"", b"GET /metr", b"GET /metrics HTTP/1.0\r\n\r\n")[number % 3])
     with ThreadPoolExecutor(4) as pool:
         scrapes = list(pool.map(Metrics.fetch, [url] * 40))
 

@@ -58,7 +58,7 @@ def test_a_torch_that_lacks_a_hook_loses_that_signal_alone(processes, scrape):
         sys.path.insert(0, "{LOOPS.parent}")
         import loops, torch
         from otel_train.integrations.pytorch import hooks
-        os.environ["OTEL_TRAIN_LAUNCH"] = "."
+        os.environ["_OTEL_TRAIN_LAUNCH"] = "."
         del torch.amp.GradScaler, torch.nn.utils.clip_grads_with_norm_, torch._C._current_graph_task_id
         module = sys.modules["torch.utils.data.dataloader"]
         kept, module._BaseDataLoaderIter = module._BaseDataLoaderIter, None

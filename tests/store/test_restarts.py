@@ -116,3 +116,12 @@ def test_a_sigterm_that_was_ignored_long_ago_does_not_excuse_a_kill(processes, s
     job.stop()
 
     assert scrape().state() == "killed"
+
+
+def test_passing_the_limit_of_processes_for_one_rank_is_explained(start_run, scrape, warnings, monkeypatch):
+    monkeypatch.setattr("otel_train.recording.publication._MAX_CLAIMANTS", 2)
+    for _ in range(3):
+        start_run(run_id="a")
+
+    assert list(scrape().by("run_id", "training_rank_info")) == ["a", "a~2"]
+    assert "which is the limit, so this one is not exported" in warnings()[-1]

@@ -28,17 +28,19 @@ def _targets(*ports):
 
 
 class Prometheus:
-    def __init__(self, processes, folder, config, program="prometheus", prefix=()):
+    def __init__(self, processes, folder, config, program="prometheus", prefix=(), options=()):
         (folder / "prometheus.yml").write_text(json.dumps(config))
         self._address = f"127.0.0.1:{free_port()}"
-        processes.start(
+        self.url = f"http://{self._address}"
+        self.process = processes.start(
             *prefix,
             program,
+            *options,
             f"--config.file={folder / 'prometheus.yml'}",
             f"--storage.tsdb.path={folder / 'tsdb'}",
             f"--web.listen-address={self._address}",
         )
-        wait_for(lambda: open_url(f"http://{self._address}/-/ready").read())
+        wait_for(lambda: open_url(f"{self.url}/-/ready").read())
 
     @classmethod
     def scraping(cls, processes, folder, *ports, **config):
@@ -57,7 +59,7 @@ class Prometheus:
 
     def get(self, route, **parameters):
         try:
-            with open_url(f"http://{self._address}/api/v1/{route}?{urllib.parse.urlencode(parameters)}") as reply:
+            with open_url(f"{self.url}/api/v1/{route}?{urllib.parse.urlencode(parameters)}") as reply:
                 return json.load(reply)["data"]
         except urllib.error.HTTPError as error:
             raise AssertionError(f"{error.read().decode()}\n{parameters}") from None

@@ -10,7 +10,7 @@ def count_batch(torch: Any, iterator: Any, batch: Any) -> tuple[int | None, Any]
     full = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
     # The usual batches first: asking whether something is a Mapping costs more than all the rest.
     if type(batch) is dict:
-        ids = batch.get("input_ids")
+        ids: Any = batch.get("input_ids")
         if type(ids) is torch.Tensor and ids.ndim and ids.shape[0] == full:
             return full, _tokens(torch, batch)
     elif type(batch) is list and batch and type(first := batch[0]) is torch.Tensor and first.shape[:1] == (full,):

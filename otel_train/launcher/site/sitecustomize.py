@@ -60,14 +60,14 @@ class _Lender:
         if name == "otel_train":
             return machinery.PathFinder.find_spec(name, [os.path.normpath(os.path.join(_FOLDER, "../../.."))])
         if name == "pynvml" and "otel_train.probes.nvml" in sys.modules:
-            return machinery.PathFinder.find_spec(name, [os.environ.get("OTEL_TRAIN_PYNVML_FOLDER", _FOLDER)])
+            return machinery.PathFinder.find_spec(name, [os.environ.get("_OTEL_TRAIN_PYNVML_FOLDER", _FOLDER)])
         return None
 
 
 def _show_output_at_once() -> None:
     """The launcher reads our output, which Python would hold back in a pipe."""
     try:
-        if str(os.fstat(1).st_ino) == os.environ.get("OTEL_TRAIN_OUTPUT_PIPE"):
+        if str(os.fstat(1).st_ino) == os.environ.get("_OTEL_TRAIN_OUTPUT_PIPE"):
             sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     except (OSError, AttributeError):
         pass
