@@ -67,7 +67,7 @@ def metric_names():
     yield from (f"state {name}" for name in catalog.STATES)
     yield from (f"reason {name}" for name in catalog.FAILURE_REASONS)
     yield from (f"alert {rule['alert']}" for rule in ALERT_RULES)
-    yield from (f"record {name}" for name in re.findall(r"record: (\S+)", RULES))
+    yield from (f"record {name}" for name in re.findall(r"record: (run:\S+)", RULES))
 
 
 def public_names():

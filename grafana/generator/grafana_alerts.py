@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
-from grafana.generator.alerts import ALERTS, BY_GROUP
+from grafana.generator.alerts import ALERTS, PARTS
 from grafana.generator.alerts.rule import CRITICAL, Alert
-from grafana.generator.promql import duration
+from grafana.generator.promql import call, duration
 
 # The uid in kube-prometheus-stack, and in provisioning/datasources.
 DATA_SOURCE_UID = "prometheus"
@@ -22,9 +23,9 @@ def provisioning_file() -> dict[str, Any]:
             "name": group.name,
             "folder": "Training",
             "interval": duration(_TICK * math.ceil(group.interval / _TICK)),
-            "rules": list(map(_rule, alerts)),
+            "rules": [_rule(alert) for alert in ALERTS if alert.group == group],
         }
-        for group, alerts in BY_GROUP.items()
+        for group in dict.fromkeys(alert.group for alert in ALERTS)
     ]
     return {"apiVersion": 1, "groups": groups}
 
@@ -37,7 +38,7 @@ def _rule(alert: Alert) -> dict[str, Any]:
         "title": f"{alert.name} (critical)" if escalates else alert.name,
         "condition": "B",
         "data": [
-            _query("A", DATA_SOURCE_UID, expr=alert.query, instant=True, range=False),
+            _query("A", DATA_SOURCE_UID, expr=_written_out(alert.query), instant=True, range=False),
             # Grafana takes 0 for healthy, but here every series is an alert, and a NaN may come at step 0.
             _query("B", "__expr__", type="math", expression="1 + 0 * $A"),
         ],
@@ -47,6 +48,17 @@ def _rule(alert: Alert) -> dict[str, Any]:
         "labels": {"severity": alert.severity},
         "annotations": {name: _without_dollars(text) for name, text in alert.annotations.items()},
     }
+
+
+def _written_out(query: str) -> str:
+    """Without recorded parts, so that it works where nothing evaluates Prometheus's rules."""
+    parts = {part.name: part.query for part in PARTS}
+
+    def in_full(mention: re.Match[str]) -> str:
+        part = call("", _written_out(parts[mention[1]]))
+        return f"last_over_time({part}[1s:1s]{mention[2]})" if mention[2] else part
+
+    return re.sub(r"(otel_train:\w+)( offset \w+)?", in_full, query)
 
 
 def _query(name: str, source: str, **model: object) -> dict[str, Any]:

@@ -6,18 +6,24 @@ from typing import Any
 
 from grafana.generator import recording_rules
 from grafana.generator.alerts import BY_GROUP
-from grafana.generator.alerts.rule import Alert
+from grafana.generator.alerts.rule import Alert, Part
 from grafana.generator.promql import duration
 
 
 def rule_file() -> dict[str, Any]:
-    groups = [(group.name, group.interval, list(map(_alert_rule, alerts))) for group, alerts in BY_GROUP.items()]
-    for name, interval, rules in (
-        ("otel-train-runs", recording_rules.INTERVAL, recording_rules.RULES),
-        ("otel-train-histograms", recording_rules.HISTOGRAM_INTERVAL, recording_rules.HISTOGRAM_RULES),
-    ):
-        groups.append((name, interval, [{"record": record, "expr": query} for record, query in rules.items()]))
-    return {"groups": [{"name": name, "interval": duration(every), "rules": rules} for name, every, rules in groups]}
+    groups = {group: list(map(_rule, rules)) for group, rules in BY_GROUP.items()}
+    for group, queries in recording_rules.BY_GROUP.items():
+        groups[group] = [{"record": name, "expr": query} for name, query in queries.items()]
+    return {
+        "groups": [
+            {"name": group.name, "interval": duration(group.interval), "rules": rules}
+            for group, rules in groups.items()
+        ]
+    }
+
+
+def _rule(rule: Alert | Part) -> dict[str, Any]:
+    return {"record": rule.name, "expr": rule.query} if isinstance(rule, Part) else _alert_rule(rule)
 
 
 def _alert_rule(alert: Alert) -> dict[str, Any]:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
+from grafana.generator.alerts.rule import Group
 from grafana.generator.promql import RANK, RUN, call, host_memory_used, join, not_finite, per_run, while_running
-
-INTERVAL = 15
-# A rank has 27 buckets, which makes this the dearest group.
-HISTOGRAM_INTERVAL = 30
 
 
 def _latest(expression: str) -> str:
@@ -46,9 +43,15 @@ def _mean_step() -> str:
     return join("/", seconds, join(">", steps, 0))
 
 
-RULES = {
+_STATES = {
     "run:training_rank_state:sum": per_run("sum", _latest("training_rank_state"), "state"),
     "run:training_step:max": per_run("max", _latest("training_step")),
+    "run:training_last_nonfinite_timestamp_seconds:max": per_run("max", "training_last_nonfinite_timestamp_seconds"),
+    "run:training_nonfinite_ranks:count": per_run("count", _NONFINITE),
+    **_of_running("training_stage", "sum", "stage"),
+}
+
+_TIME = {
     "run:training_progress_ratio:min": per_run(
         "min", _latest(join("or", "training_progress_ratio", "training_stage_progress_ratio"))
     ),
@@ -57,9 +60,6 @@ RULES = {
         while_running(join("or", "training_eta_seconds", "training_stage_eta_seconds unless training_progress_ratio")),
     ),
     "run:training_start_timestamp_seconds:max": per_run("max", "training_start_timestamp_seconds"),
-    "run:training_last_nonfinite_timestamp_seconds:max": per_run("max", "training_last_nonfinite_timestamp_seconds"),
-    "run:training_nonfinite_ranks:count": per_run("count", _NONFINITE),
-    **_of_running("training_stage", "sum", "stage"),
     "run:training_stage_time_seconds:avg_rate2m": per_run(
         "avg", while_running("rate(training_stage_time_seconds_total[2m])"), "stage"
     ),
@@ -70,6 +70,9 @@ RULES = {
     "run:training_step_duration_seconds:mean2m": _mean_step(),
     "run:training_goodput:ratio1h": _goodput(),
     **_of_running("training_mfu_ratio", "avg"),
+}
+
+_LEARNING = {
     **_of_running("training_loss", "avg min max", "phase"),
     **_of_running("training_learning_rate", "max"),
     **_of_running("training_gradient_norm", "avg max"),
@@ -78,6 +81,9 @@ RULES = {
     **_of_running("training_samples_per_second", "sum", "phase"),
     **_of_running("training_steps_per_second", "avg", "phase"),
     **_of_running("training_value", "avg", "phase", "name"),
+}
+
+_MEMORY = {
     **_of_running("training_gpu_memory_allocated_bytes", "max"),
     **_of_running("training_gpu_memory_allocated_peak_bytes", "max"),
     **_of_running("training_gpu_memory_reserved_bytes", "max"),
@@ -91,8 +97,16 @@ RULES = {
     ),
 }
 
-HISTOGRAM_RULES = {
+_HISTOGRAMS = {
     "run:training_step_duration_seconds_bucket:sum_rate2m": per_run(
         "sum", "rate(training_step_duration_seconds_bucket[2m])", "le"
     ),
+}
+
+BY_GROUP = {
+    Group("run-states", 15): _STATES,
+    Group("run-time", 30): _TIME,
+    Group("run-learning", 30): _LEARNING,
+    Group("run-memory", 30): _MEMORY,
+    Group("run-histograms", 30): _HISTOGRAMS,
 }

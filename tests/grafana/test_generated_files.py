@@ -23,10 +23,11 @@ def test_promtool_accepts_the_shipped_configuration_and_rules():
 
 def test_grafana_gets_the_same_alerts():
     def as_prometheus_rule(rule):
-        return rule["title"].split()[0], rule["labels"], rule["data"][0]["model"]["expr"], rule["for"]
+        return rule["title"].split()[0], rule["labels"], rule["for"]
 
-    expected = [(rule["alert"], rule["labels"], rule["expr"], rule.get("for", "0s")) for rule in ALERT_RULES]
+    expected = [(rule["alert"], rule["labels"], rule.get("for", "0s")) for rule in ALERT_RULES]
     assert list(map(as_prometheus_rule, GRAFANA_ALERTS)) == expected
+    assert "otel_train:" not in str(GRAFANA_ALERTS), "they must need no recording rule"
 
 
 def test_grafanas_alerts_keep_to_its_limits():

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 
 import yaml
@@ -18,7 +19,9 @@ from tests.support.system import ROOT
 SCRAPE_SECONDS = 15
 MINUTE = 60
 RULES = (ROOT / "deploy/prometheus/rules.yml").read_text()
-ALERT_RULES = [rule for group in yaml.safe_load(RULES)["groups"] for rule in group["rules"] if "alert" in rule]
+_ALL_RULES = [rule for group in yaml.safe_load(RULES)["groups"] for rule in group["rules"]]
+ALERT_RULES = [rule for rule in _ALL_RULES if "alert" in rule]
+_RECORDED = {rule["record"]: rule for rule in _ALL_RULES if "record" in rule}
 
 
 class Rank:
@@ -159,7 +162,7 @@ class Cluster:
 
     def assert_recorded(self, expression, value):
         """At the end, after all recording rules have run each minute."""
-        rules = [rule for group in yaml.safe_load(RULES)["groups"] for rule in group["rules"] if "record" in rule]
+        rules = [rule for name, rule in _RECORDED.items() if name.startswith("run:")]
         case = {
             "expr": f"max({expression})",
             "eval_time": f"{self.now}s",
@@ -202,7 +205,8 @@ class Cluster:
         ]
         test = {"interval": f"{SCRAPE_SECONDS}s", "input_series": inputs, **cases}
         document = {"rule_files": ["rules.yml"], "evaluation_interval": f"{interval}s", "tests": [test]}
-        (self._folder / "rules.yml").write_text(json.dumps({"groups": [{"name": "alerts", "rules": rules}]}))
+        group = {"name": "alerts", "rules": [*_parts_of(rules).values(), *rules]}
+        (self._folder / "rules.yml").write_text(json.dumps({"groups": [group]}))
         (self._folder / "test.yml").write_text(json.dumps(document))
         result = subprocess.run(
             ["promtool", "test", "rules", "test.yml"], cwd=self._folder, capture_output=True, text=True
@@ -215,6 +219,14 @@ def alert(severity, rank, summary, description, run_id="7", **labels):
     labels = {"run": "gpt", "run_id": run_id, "rank": rank, "instance": "ab"[bool(rank)], "job": "any", **labels}
     present = {name: str(value) for name, value in labels.items() if value is not None}
     return {"severity": severity, **present}, {"summary": summary, "description": description}
+
+
+def _parts_of(rules):
+    """Each after its own. Here all run at once, so the lag between groups shows only in the drill."""
+    parts = {}
+    for name in re.findall(r"otel_train:\w+", str(rules)):
+        parts.update({**_parts_of(_RECORDED[name]["expr"]), name: _RECORDED[name]})
+    return parts
 
 
 def _series(metric, labels):

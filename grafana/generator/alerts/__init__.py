@@ -1,6 +1,13 @@
-"""The alerts. None needs a recording rule, `up` or a `job` label, so Grafana can run them as they are."""
+"""The alerts and their parts. None needs `up` or a `job` label."""
 
-from grafana.generator.alerts import events, health, memory, stalls, stragglers, trends
+from grafana.generator.alerts import deaths, health, memory, nonfinite, stalls, stragglers, trends
+from grafana.generator.alerts.rule import Alert, Part
 
-ALERTS = (*events.ALERTS, *stalls.ALERTS, *stragglers.ALERTS, *memory.ALERTS, *trends.ALERTS, *health.ALERTS)
-BY_GROUP = {alert.group: [other for other in ALERTS if other.group == alert.group] for alert in ALERTS}
+# A part comes before the rules that use it.
+RULES: tuple[Alert | Part, ...] = (
+    *(*nonfinite.RULES, *deaths.RULES, *stalls.RULES, *stragglers.RULES),
+    *(*memory.RULES, *trends.RULES, *health.RULES),
+)
+BY_GROUP = {rule.group: [other for other in RULES if other.group == rule.group] for rule in RULES}
+ALERTS = tuple(rule for rules in BY_GROUP.values() for rule in rules if isinstance(rule, Alert))
+PARTS = tuple(rule for rule in RULES if isinstance(rule, Part))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from grafana.generator import thresholds as limits
-from grafana.generator.alerts.rule import TRENDS, WARNING, WHO, Alert
+from grafana.generator.alerts.rule import WARNING, WHO, Alert, Group
 from grafana.generator.promql import highest, join, while_running
 
-ALERTS = (
+RULES = (
     Alert(
         name="TrainingExporterDegraded",
         severity=WARNING,
         query=join("or", highest(while_running("otel_train_probe_success == 0")), "otel_train_files_skipped > 0"),
-        group=TRENDS,
+        group=Group("exporters", limits.TREND_INTERVAL),
         hold=limits.DEGRADED_HOLD,
         summary="{{ if $labels.probe }}" + WHO + " gets no answer from its {{ $labels.probe }} probe"
         "{{ else }}The exporter on {{ $labels.instance }} skips rank files: {{ $labels.reason }}{{ end }}",

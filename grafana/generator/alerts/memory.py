@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from grafana.generator import thresholds as limits
-from grafana.generator.alerts.rule import CRITICAL, STATES, TRENDS, WARNING, WHO, Alert
+from grafana.generator.alerts.rule import CRITICAL, WARNING, WHO, Alert, Group, Part
 from grafana.generator.promql import RANK, ago, call, highest, host_memory_used, join, over, while_running
+
+_GPUS = Group("gpu-memory", limits.SLOW_INTERVAL)
+_HOST_GROWTH = Group("host-memory-growth", limits.SLOW_INTERVAL)
+_HOST_NOW = Group("host-memory", limits.STATE_INTERVAL)
 
 _ALLOCATED = "training_gpu_memory_allocated_bytes"
 _PEAK = "training_gpu_memory_allocated_peak_bytes"
@@ -14,6 +18,8 @@ _GPU_LIMIT = "training_gpu_memory_limit_bytes"
 _HOST_LIMIT = "training_host_memory_limit_bytes"
 
 _PEAK_SHARE = f"{_PEAK} / ({_GPU_LIMIT} > 0)"
+_HOST_SHARE = join("/", host_memory_used(), f"{_HOST_LIMIT} > 0")
+_AT_HOST_LIMIT = Part("at_host_limit", join(">", _HOST_SHARE, limits.HOST_AT_LIMIT), _HOST_NOW)
 
 
 def _reaches(level: str, growing: Callable[[int], str], limit: str, horizon: int) -> str:
@@ -65,19 +71,18 @@ def _gpu_queries() -> dict[str, str]:
 
 
 def _host_queries() -> dict[str, str]:
-    share = join("/", host_memory_used(), f"{_HOST_LIMIT} > 0")
     growth = join("-", host_memory_used(), host_memory_used(limits.MEMORY_SETTLES))
     settled = join("<", growth, f"{limits.HOST_NOISE} * {_HOST_LIMIT}")
     warning = join(
         "or",
-        join("unless", join(">", share, limits.HOST_NEAR_LIMIT), settled),
+        join("unless", join(">", _HOST_SHARE, limits.HOST_NEAR_LIMIT), settled),
         _reaches(host_memory_used(), host_memory_used, _HOST_LIMIT, limits.GROWTH_HORIZON),
     )
     # Ranks share a cgroup, so the one to name is the one with the largest process.
     resident = over("max_over_time", "training_host_memory_resident_bytes", limits.GROWTH_WINDOW)
     blame = join(f"or on ({RANK})", f"{resident} / {_HOST_LIMIT}", f"0 * {_HOST_LIMIT}")
-    critical = join(">", share, limits.HOST_AT_LIMIT)
-    return {WARNING: _worst(share, warning, blame), CRITICAL: _worst(share, critical, blame)}
+    at_limit = _AT_HOST_LIMIT.name
+    return {WARNING: _worst(_HOST_SHARE, warning, blame), CRITICAL: _worst(at_limit, at_limit, blame)}
 
 
 _GPU, _HOST = _gpu_queries(), _host_queries()
@@ -90,12 +95,13 @@ _HOST_FACTS = (
     "This rank is among the largest processes under that limit."
 )
 
-ALERTS = (
+RULES: tuple[Alert | Part, ...] = (
+    _AT_HOST_LIMIT,
     Alert(
         name="TrainingGpuOomRisk",
         severity=WARNING,
         query=_GPU[WARNING],
-        group=TRENDS,
+        group=_GPUS,
         hold=limits.MEMORY_HOLD,
         summary=f"{WHO} may run out of GPU memory",
         description=f"{_GPU_FACTS} It has come near the limit, is growing towards it, or has caught an OOM error.",
@@ -104,7 +110,7 @@ ALERTS = (
         name="TrainingGpuOomRisk",
         severity=CRITICAL,
         query=_GPU[CRITICAL],
-        group=TRENDS,
+        group=_GPUS,
         hold=limits.MEMORY_HOLD,
         summary=f"{WHO} is about to run out of GPU memory",
         description=f"{_GPU_FACTS} Allocations keep needing retries, or growth reaches the limit within minutes.",
@@ -113,7 +119,7 @@ ALERTS = (
         name="TrainingHostOomRisk",
         severity=WARNING,
         query=_HOST[WARNING],
-        group=TRENDS,
+        group=_HOST_GROWTH,
         hold=limits.MEMORY_HOLD,
         summary=f"{WHO} is growing towards its host memory limit",
         description=_HOST_FACTS,
@@ -122,7 +128,7 @@ ALERTS = (
         name="TrainingHostOomRisk",
         severity=CRITICAL,
         query=_HOST[CRITICAL],
-        group=STATES,
+        group=_HOST_NOW,
         hold=limits.HOST_AT_LIMIT_HOLD,
         summary=f"{WHO} is at its host memory limit",
         description=_HOST_FACTS,

@@ -1,4 +1,4 @@
-"""One alert rule, for either engine."""
+"""Alert rules and their recorded parts, for either engine."""
 
 from __future__ import annotations
 
@@ -11,13 +11,30 @@ WARNING, CRITICAL = "warning", "critical"
 
 
 class Group(NamedTuple):
-    name: str
+    """Prometheus runs groups side by side. Each must take under a tenth of its interval at 4,096 ranks."""
+
+    topic: str
     interval: int
 
+    @property
+    def name(self) -> str:
+        return f"otel-train-{self.topic}"
 
-EVENTS = Group("otel-train-events", thresholds.EVENT_INTERVAL)
-STATES = Group("otel-train-states", thresholds.STATE_INTERVAL)
-TRENDS = Group("otel-train-trends", thresholds.TREND_INTERVAL)
+
+@dataclass(frozen=True)
+class Part:
+    """A part of some queries that Prometheus records, since every mention of a metric reads all its ranks again.
+
+    From another group, its value is up to that group's interval old.
+    """
+
+    topic: str
+    query: str
+    group: Group
+
+    @property
+    def name(self) -> str:
+        return f"otel_train:{self.topic}"
 
 
 @dataclass(frozen=True, kw_only=True)

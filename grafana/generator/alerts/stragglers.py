@@ -3,61 +3,64 @@
 from __future__ import annotations
 
 from grafana.generator import thresholds as limits
-from grafana.generator.alerts.rule import TRENDS, WARNING, WHO, Alert
-from grafana.generator.promql import RANK, RUN, call, highest, join, over, per_run, while_running
+from grafana.generator.alerts.rule import WARNING, WHO, Alert, Group, Part
+from grafana.generator.promql import RANK, RUN, ago, call, duration, highest, join, over, per_run, while_running
 
+_QUICK = Group("stragglers", limits.TREND_INTERVAL)
+_SLOW = Group("stragglers-of-slow-steps", limits.SLOW_INTERVAL)
+
+_SECTIONS = "training_section_time_seconds_total"
 _STEPS = 'training_steps_total{phase="train"}'
-# Ranks are compared only with those that have the same part of the model.
-_PEERS = f"on ({RUN}, group) group_left ()"
 
 
-def _per_step(sections: str, window: int, offset: int) -> str:
+def _per_step(sections: str, window: int) -> str:
     """Not a share of the step, which would rise on all the others while one rank evaluates alone."""
-    seconds = over("rate", f'training_section_time_seconds_total{{section=~"{sections}"}}', window, offset)
-    steps = over("rate", _STEPS, window, offset) + f" >= {limits.STRAGGLER_STEPS} / {window}"
+    seconds = over("rate", f'{_SECTIONS}{{section=~"{sections}"}}', window)
+    steps = over("rate", _STEPS, window) + f" >= {limits.STRAGGLER_STEPS} / {window}"
     return join(f"/ on ({RANK}) group_left ()", call("sum without (section) ", seconds), steps)
 
 
-def _excess(sections: str, window: int, offset: int = 0) -> str:
-    own = _per_step(sections, window, offset)
-    return join(f"- {_PEERS}", own, call(f"quantile by ({RUN}, group) ", 0.25, own))
+def _excess(seconds: str) -> str:
+    """Ranks are compared only with those that have the same part of the model."""
+    return join(f"- on ({RUN}, group) group_left ()", seconds, call(f"quantile by ({RUN}, group) ", 0.25, seconds))
 
 
-def _share_lost(window: int, offset: int = 0) -> str:
-    share = join("/", _excess("data|compute", window, offset), _per_step(".+", window, offset))
-    return join(">", share, limits.STRAGGLER_SHARE)
-
-
-def _slow_through(window: int) -> str:
-    """In two windows in a row, so that one hiccup is not enough."""
-    slow = while_running(join("and", _share_lost(window), _share_lost(window, window)))
+def _slow_through(window: int, group: Group) -> tuple[Part, ...]:
+    """The last part has the run's straggler."""
+    own = Part(f"own_seconds_{duration(window)}", _per_step("data|compute", window), group)
+    share = join("/", _excess(own.name), join("+", own.name, _per_step("sync", window)))
+    lost = Part(f"share_lost_{duration(window)}", join(">", share, limits.STRAGGLER_SHARE), group)
+    # In two windows in a row, so that one hiccup is not enough.
+    slow = join("and", lost.name, ago(lost.name, window))
     # In steps of 10%, as a change of rank would be a new alert.
-    worst = join("and", slow, highest(call("floor", join("*", 10, slow))))
-    in_data = join(">", _excess("data", window), _excess("compute", window))
-    in_compute = join(f"and on ({RANK})", worst, 'training_section_time_seconds_total{section="data"}')
-    labelled = (
-        call("label_replace", ranks, f'"section", "{section}", "", ""')
-        for section, ranks in (("data", join("and", worst, in_data)), ("compute", in_compute), ("unknown", worst))
-    )
-    return join(f"or on ({RUN})", *labelled)
+    chosen = highest(while_running(call("floor", join("*", 10, slow))))
+    worst = Part(f"slowest_{duration(window)}", join("and", lost.name, chosen), group)
+    in_data = join(">", join("*", 2, _excess(_per_step("data", window))), _excess(own.name))
+    causes = {
+        "data": join("and", worst.name, in_data),
+        "compute": join(f"and on ({RANK})", worst.name, _SECTIONS + '{section="data"}'),
+        "unknown": worst.name,
+    }
+    labelled = (call("label_replace", ranks, f'"section", "{section}", "", ""') for section, ranks in causes.items())
+    return own, lost, worst, Part(f"straggler_{duration(window)}", join(f"or on ({RUN})", *labelled), group)
 
 
-def _straggler() -> str:
-    short, long = limits.STRAGGLER_WINDOWS
-    has_quick_steps = (
-        per_run("max", over("increase", _STEPS, long)) + f" > {2 * limits.STRAGGLER_STEPS * long // short}"
-    )
-    return join(
-        f"or on ({RUN})", _slow_through(short), join(f"unless on ({RUN})", _slow_through(long), has_quick_steps)
-    )
+_SHORT, _LONG = limits.STRAGGLER_WINDOWS
+_BY_SHORT, _BY_LONG = _slow_through(_SHORT, _QUICK), _slow_through(_LONG, _SLOW)
+_HAS_QUICK_STEPS = (
+    per_run("max", over("increase", _STEPS, _LONG)) + f" > {2 * limits.STRAGGLER_STEPS * _LONG // _SHORT}"
+)
 
-
-ALERTS = (
+RULES: tuple[Alert | Part, ...] = (
+    *_BY_LONG,
+    *_BY_SHORT,
     Alert(
         name="TrainingStraggler",
         severity=WARNING,
-        query=_straggler(),
-        group=TRENDS,
+        query=join(
+            f"or on ({RUN})", _BY_SHORT[-1].name, join(f"unless on ({RUN})", _BY_LONG[-1].name, _HAS_QUICK_STEPS)
+        ),
+        group=_QUICK,
         summary=WHO + " holds the others up with slow "
         '{{ if eq $labels.section "unknown" }}data or compute{{ else }}{{ $labels.section }}{{ end }}',
         description="It takes {{ $value | humanizePercentage }} of each step longer than its peers, which wait for it. "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from grafana.generator import thresholds as limits
-from grafana.generator.alerts.rule import TRENDS, WARNING, WHO, Alert
+from grafana.generator.alerts.rule import WARNING, WHO, Alert, Group
 from grafana.generator.promql import (
     RANK,
     RUN,
@@ -17,6 +17,8 @@ from grafana.generator.promql import (
     per_run,
     while_running,
 )
+
+_SLOW = Group("trends", limits.SLOW_INTERVAL)
 
 _START = "training_start_timestamp_seconds"
 # Rates and training_loss_max cover up to a minute, so the past must end that much before the present begins.
@@ -82,12 +84,12 @@ def _restart_loop() -> str:
     return any_one(join(f"unless on ({RUN})", looping, finished_once))
 
 
-ALERTS = (
+RULES = (
     Alert(
         name="TrainingLossSpike",
         severity=WARNING,
         query=_loss_spike(),
-        group=TRENDS,
+        group=Group("spikes", limits.TREND_INTERVAL),
         summary=WHO + ' had a loss spike to {{ $value | printf "%.4g" }}',
         description=f"That is far above every loss of the {duration(limits.SPIKE_PAST)} before, on any rank.",
     ),
@@ -95,7 +97,7 @@ ALERTS = (
         name="TrainingThroughputDrop",
         severity=WARNING,
         query=_throughput_drop(),
-        group=TRENDS,
+        group=_SLOW,
         hold=limits.DROP_HOLD,
         summary=WHO + " has slowed to {{ $value | humanizePercentage }} of its usual throughput",
         description="Ranks that train in step slow down together, so the cause may be on another one. This alert "
@@ -105,7 +107,7 @@ ALERTS = (
         name="TrainingRestartLoop",
         severity=WARNING,
         query=_restart_loop(),
-        group=TRENDS,
+        group=_SLOW,
         summary=WHO + ' has restarted {{ $value | printf "%.0f" }} times in ' + duration(limits.RESTART_WINDOW),
         description="Restarts in new pods and on other nodes count too. TrainingRankFailed has the reason, if any.",
     ),

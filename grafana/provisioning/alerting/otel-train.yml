@@ -2,7 +2,7 @@
 apiVersion: 1
 groups:
 - orgId: 1
-  name: otel-train-events
+  name: otel-train-losses
   folder: Training
   interval: 10s
   rules:
@@ -18,26 +18,23 @@ groups:
       model:
         refId: A
         expr: |-
-          floor(
-            bottomk by (run, run_id) (
-              1,
-              (
-                last_over_time(training_nonfinite_onset_step[10m])
-                or (0 * last_over_time(training_last_nonfinite_timestamp_seconds[10m]) - 1)
-              )
-              and on (instance, run, run_id, rank) (
-                last_over_time(training_last_nonfinite_timestamp_seconds[10m])
-                >= on (run, run_id) group_left () (
-                  (
+          (
+            floor(
+              bottomk by (run, run_id) (
+                1,
+                (
+                  last_over_time(training_nonfinite_onset_step[10m])
+                  or (0 * last_over_time(training_last_nonfinite_timestamp_seconds[10m]) - 1)
+                )
+                and on (instance, run, run_id, rank) (
+                  last_over_time(training_last_nonfinite_timestamp_seconds[10m])
+                  >= on (run, run_id) group_left () (
                     (
-                      max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m])) > time() - 600
+                      ((max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))) > time() - 600)
+                      or ((max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))) and on (run, run_id) (sum by (run, run_id) (increase(training_nonfinite_losses_total[10m]) > 0)))
                     )
-                    or (
-                      max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))
-                      and on (run, run_id) (increase(training_nonfinite_losses_total[10m]) > 0)
-                    )
+                    - 300
                   )
-                  - 300
                 )
               )
             )
@@ -62,89 +59,11 @@ groups:
       summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) had a NaN or infinite loss{{ if ge .Values.A.Value 0.0 }} at step {{ .Values.A.Value | printf "%.0f" }}{{ end }}
       description: No other rank had one at an earlier step. This alert ends 10m after the run's last such loss.
       runbook_url: docs/runbook.md#traininglossnotfinite
-  - uid: otel-train-lossnotfinite-critical
-    title: TrainingLossNotFinite (critical)
-    condition: B
-    data:
-    - refId: A
-      datasourceUid: prometheus
-      relativeTimeRange:
-        from: 600
-        to: 0
-      model:
-        refId: A
-        expr: |-
-          floor(
-            bottomk by (run, run_id) (
-              1,
-              (
-                last_over_time(training_nonfinite_onset_step[10m])
-                or (0 * last_over_time(training_last_nonfinite_timestamp_seconds[10m]) - 1)
-              )
-              and on (instance, run, run_id, rank) (
-                last_over_time(training_last_nonfinite_timestamp_seconds[10m])
-                >= on (run, run_id) group_left () (
-                  (
-                    (
-                      max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m])) > time() - 600
-                    )
-                    or (
-                      max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))
-                      and on (run, run_id) (increase(training_nonfinite_losses_total[10m]) > 0)
-                    )
-                  )
-                  - 300
-                )
-              )
-            )
-          )
-          and on (run, run_id) (
-            (
-              (training_loss{phase!="eval"} offset 1m * 0 != 0)
-              and (min_over_time(training_loss{phase!="eval"}[1m]) * 0 != 0)
-              and (max_over_time(training_loss{phase!="eval"}[1m]) * 0 != 0)
-              and (increase(training_nonfinite_losses_total{phase!="eval"}[1m]) >= 2)
-            )
-            or (
-              (training_loss{phase!="eval"} offset 10m * 0 != 0)
-              and (min_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
-              and (max_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
-              and (increase(training_nonfinite_losses_total{phase!="eval"}[10m]) >= 2)
-            )
-            or (
-              (last_over_time(training_last_failure_timestamp_seconds{reason="nonfinite"}[10m]) > time() - 600)
-              or (
-                (last_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
-                and on (instance, run, run_id, rank) (
-                  (last_over_time(training_rank_state{state=~"failed|killed"}[10m]) == 1)
-                  or (
-                    (last_over_time(training_rank_state{state="complete"}[10m]) == 1)
-                    unless on (instance, run, run_id, rank) (last_over_time(training_progress_ratio[10m]) >= 1)
-                  )
-                )
-              )
-            )
-          )
-        instant: true
-        range: false
-    - refId: B
-      datasourceUid: __expr__
-      relativeTimeRange:
-        from: 600
-        to: 0
-      model:
-        refId: B
-        type: math
-        expression: 1 + 0 * $A
-    for: 0s
-    noDataState: OK
-    execErrState: Error
-    labels:
-      severity: critical
-    annotations:
-      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) had a NaN or infinite loss{{ if ge .Values.A.Value 0.0 }} at step {{ .Values.A.Value | printf "%.0f" }}{{ end }}, and the run has not recovered
-      description: The loss stays non-finite, or the job ended on it. Checkpoints from after that step are suspect.
-      runbook_url: docs/runbook.md#traininglossnotfinite
+- orgId: 1
+  name: otel-train-lasting-losses
+  folder: Training
+  interval: 20s
+  rules:
   - uid: otel-train-gradientsnotfinite-critical
     title: TrainingGradientsNotFinite
     condition: B
@@ -201,6 +120,100 @@ groups:
       summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) has gradients that stay NaN or infinite
       description: That has lasted {{ .Values.A.Value | printf "%.0f" }} steps or more, so the run learns nothing. Its trainer may be hiding a NaN loss.
       runbook_url: docs/runbook.md#traininggradientsnotfinite
+- orgId: 1
+  name: otel-train-losses-that-end-jobs
+  folder: Training
+  interval: 10s
+  rules:
+  - uid: otel-train-lossnotfinite-critical
+    title: TrainingLossNotFinite (critical)
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |-
+          (
+            floor(
+              bottomk by (run, run_id) (
+                1,
+                (
+                  last_over_time(training_nonfinite_onset_step[10m])
+                  or (0 * last_over_time(training_last_nonfinite_timestamp_seconds[10m]) - 1)
+                )
+                and on (instance, run, run_id, rank) (
+                  last_over_time(training_last_nonfinite_timestamp_seconds[10m])
+                  >= on (run, run_id) group_left () (
+                    (
+                      ((max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))) > time() - 600)
+                      or ((max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))) and on (run, run_id) (sum by (run, run_id) (increase(training_nonfinite_losses_total[10m]) > 0)))
+                    )
+                    - 300
+                  )
+                )
+              )
+            )
+          )
+          and on (run, run_id) (
+            (
+            count by (run, run_id) (
+              (
+                (training_loss{phase!="eval"} offset 1m * 0 != 0)
+                and (min_over_time(training_loss{phase!="eval"}[1m]) * 0 != 0)
+                and (max_over_time(training_loss{phase!="eval"}[1m]) * 0 != 0)
+                and (increase(training_nonfinite_losses_total{phase!="eval"}[1m]) >= 2)
+              )
+              or (
+                (training_loss{phase!="eval"} offset 10m * 0 != 0)
+                and (min_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
+                and (max_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
+                and (increase(training_nonfinite_losses_total{phase!="eval"}[10m]) >= 2)
+              )
+            )
+          )
+            or (
+              (last_over_time(training_last_failure_timestamp_seconds{reason="nonfinite"}[10m]) > time() - 600)
+              or (
+                (last_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
+                and on (instance, run, run_id, rank) (
+                  (last_over_time(training_rank_state{state=~"failed|killed"}[10m]) == 1)
+                  or (
+                    (last_over_time(training_rank_state{state="complete"}[10m]) == 1)
+                    unless on (instance, run, run_id, rank) (last_over_time(training_progress_ratio[10m]) >= 1)
+                  )
+                )
+              )
+            )
+          )
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: 1 + 0 * $A
+    for: 0s
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: critical
+    annotations:
+      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) had a NaN or infinite loss{{ if ge .Values.A.Value 0.0 }} at step {{ .Values.A.Value | printf "%.0f" }}{{ end }}, and the run has not recovered
+      description: The loss stays non-finite, or the job ended on it. Checkpoints from after that step are suspect.
+      runbook_url: docs/runbook.md#traininglossnotfinite
+- orgId: 1
+  name: otel-train-failures
+  folder: Training
+  interval: 10s
+  rules:
   - uid: otel-train-rankfailed-critical
     title: TrainingRankFailed
     condition: B
@@ -213,106 +226,135 @@ groups:
       model:
         refId: A
         expr: |-
-          bottomk by (run, run_id) (
-            1,
+          (
             (
-              (
-                (
-                  (
-                    last_over_time(training_last_failure_timestamp_seconds[10m])
-                    >= on (run, run_id) group_left () (
-                      (
-                        (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
-                        or (
-                          max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
-                          and on (run, run_id) (increase(training_failures_total[10m]) > 0)
-                        )
-                      )
-                      - 300
-                    )
-                  )
-                  unless (
-                    last_over_time(training_last_failure_timestamp_seconds[10m])
-                    < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
-                    < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
-                  )
-                )
-                * on (instance, run, run_id, rank, reason) group_left (type, message) topk by (instance, run, run_id, rank, reason) (
-                  1,
-                  training_last_failure_info
-                  or on (instance, run, run_id, rank) last_over_time(training_last_failure_info[10m])
-                )
-              )
-              or on (instance, run, run_id, rank, reason) (
-                (
-                  last_over_time(training_last_failure_timestamp_seconds[10m])
-                  >= on (run, run_id) group_left () (
-                    (
-                      (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
-                      or (
-                        max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
-                        and on (run, run_id) (increase(training_failures_total[10m]) > 0)
-                      )
-                    )
-                    - 300
-                  )
-                )
-                unless (
-                  last_over_time(training_last_failure_timestamp_seconds[10m])
-                  < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
-                  < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
-                )
-              )
-            )
-            and on (instance, run, run_id, rank, reason) last_over_time(training_last_failure_timestamp_seconds{reason=~"oom|nonfinite"}[10m])
-          )
-          or on (run, run_id) bottomk by (run, run_id) (
-            1,
-            (
+            bottomk by (run, run_id) (
+              1,
               (
                 (
                   last_over_time(training_last_failure_timestamp_seconds[10m])
                   >= on (run, run_id) group_left () (
                     (
-                      (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
-                      or (
-                        max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
-                        and on (run, run_id) (increase(training_failures_total[10m]) > 0)
-                      )
+                      ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) > time() - 600)
+                      or ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) and on (run, run_id) (sum by (run, run_id) (increase(training_failures_total[10m]) > 0)))
                     )
                     - 300
                   )
                 )
-                unless (
-                  last_over_time(training_last_failure_timestamp_seconds[10m])
-                  < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
-                  < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
-                )
-              )
-              * on (instance, run, run_id, rank, reason) group_left (type, message) topk by (instance, run, run_id, rank, reason) (
-                1,
-                training_last_failure_info
-                or on (instance, run, run_id, rank) last_over_time(training_last_failure_info[10m])
-              )
-            )
-            or on (instance, run, run_id, rank, reason) (
-              (
-                last_over_time(training_last_failure_timestamp_seconds[10m])
                 >= on (run, run_id) group_left () (
                   (
-                    (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) > time() - 600)
-                    or (
-                      max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))
-                      and on (run, run_id) (increase(training_failures_total[10m]) > 0)
+                    (
+                      ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) - 60)
+                      < max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
                     )
+                    or max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
                   )
-                  - 300
+                  or (0 * (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))))
                 )
               )
-              unless (
-                last_over_time(training_last_failure_timestamp_seconds[10m])
-                < on (run, run_id) group_left () (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m])) - 60)
-                < on (run, run_id) group_left () max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+              - (
+                (0 * last_over_time(training_last_failure_timestamp_seconds{reason=~"oom|nonfinite"}[10m]) + 1e10)
+                or (0 * last_over_time(training_last_failure_timestamp_seconds[10m]))
+              )
+            )
+          )
+            * on (instance, run, run_id, rank, reason) group_left (type, message) topk by (run, run_id) (
+              1,
+              (training_last_failure_info and on (instance, run, run_id, rank, reason) (
+            bottomk by (run, run_id) (
+              1,
+              (
+                (
+                  last_over_time(training_last_failure_timestamp_seconds[10m])
+                  >= on (run, run_id) group_left () (
+                    (
+                      ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) > time() - 600)
+                      or ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) and on (run, run_id) (sum by (run, run_id) (increase(training_failures_total[10m]) > 0)))
+                    )
+                    - 300
+                  )
+                )
+                >= on (run, run_id) group_left () (
+                  (
+                    (
+                      ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) - 60)
+                      < max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+                    )
+                    or max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+                  )
+                  or (0 * (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))))
+                )
+              )
+              - (
+                (0 * last_over_time(training_last_failure_timestamp_seconds{reason=~"oom|nonfinite"}[10m]) + 1e10)
+                or (0 * last_over_time(training_last_failure_timestamp_seconds[10m]))
+              )
+            )
+          ))
+              or on (run, run_id) (
+                last_over_time(training_last_failure_info[10m])
+                and on (instance, run, run_id, rank, reason) (
+            bottomk by (run, run_id) (
+              1,
+              (
+                (
+                  last_over_time(training_last_failure_timestamp_seconds[10m])
+                  >= on (run, run_id) group_left () (
+                    (
+                      ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) > time() - 600)
+                      or ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) and on (run, run_id) (sum by (run, run_id) (increase(training_failures_total[10m]) > 0)))
+                    )
+                    - 300
+                  )
+                )
+                >= on (run, run_id) group_left () (
+                  (
+                    (
+                      ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) - 60)
+                      < max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+                    )
+                    or max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+                  )
+                  or (0 * (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))))
+                )
+              )
+              - (
+                (0 * last_over_time(training_last_failure_timestamp_seconds{reason=~"oom|nonfinite"}[10m]) + 1e10)
+                or (0 * last_over_time(training_last_failure_timestamp_seconds[10m]))
+              )
+            )
+          )
+              )
+            )
+          )
+          or on (run, run_id) (
+            bottomk by (run, run_id) (
+              1,
+              (
+                (
+                  last_over_time(training_last_failure_timestamp_seconds[10m])
+                  >= on (run, run_id) group_left () (
+                    (
+                      ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) > time() - 600)
+                      or ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) and on (run, run_id) (sum by (run, run_id) (increase(training_failures_total[10m]) > 0)))
+                    )
+                    - 300
+                  )
+                )
+                >= on (run, run_id) group_left () (
+                  (
+                    (
+                      ((max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))) - 60)
+                      < max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+                    )
+                    or max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
+                  )
+                  or (0 * (max by (run, run_id) (last_over_time(training_last_failure_timestamp_seconds[10m]))))
+                )
+              )
+              - (
+                (0 * last_over_time(training_last_failure_timestamp_seconds{reason=~"oom|nonfinite"}[10m]) + 1e10)
+                or (0 * last_over_time(training_last_failure_timestamp_seconds[10m]))
               )
             )
           )
@@ -336,6 +378,11 @@ groups:
       summary: 'Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) {{ if eq .Labels.reason "killed" }}was killed{{ else }}failed: {{ .Labels.reason }}{{ end }}'
       description: 'It was the first rank to go, on {{ .Labels.instance }}.{{ if .Labels.type }} {{ .Labels.type }}: {{ .Labels.message }}{{ end }}'
       runbook_url: docs/runbook.md#trainingrankfailed
+- orgId: 1
+  name: otel-train-contact
+  folder: Training
+  interval: 10s
+  rules:
   - uid: otel-train-ranklost-warning
     title: TrainingRankLost
     condition: B
@@ -362,9 +409,11 @@ groups:
           unless on (run, run_id) (
             (last_over_time(training_rank_state{state="complete"}[10m]) == 1)
             unless on (run, run_id) (
+            count by (run, run_id) (
               (training_rank_state{state="running"} == 1)
               and on (instance, run, run_id, rank) (timestamp(training_heartbeat_timestamp_seconds) > time() - 150)
             )
+          )
           )
         instant: true
         range: false
@@ -408,10 +457,11 @@ groups:
               )
               unless on (instance, run, run_id, rank) (timestamp(training_heartbeat_timestamp_seconds) > time() - 150)
             )
-          )
-          and on (run, run_id) (
-            (training_rank_state{state="running"} == 1)
-            and on (instance, run, run_id, rank) (timestamp(training_heartbeat_timestamp_seconds) > time() - 150)
+          ) and on (run, run_id) (
+            count by (run, run_id) (
+              (training_rank_state{state="running"} == 1)
+              and on (instance, run, run_id, rank) (timestamp(training_heartbeat_timestamp_seconds) > time() - 150)
+            )
           )
         instant: true
         range: false
@@ -434,7 +484,7 @@ groups:
       description: It was running on {{ .Labels.instance }} {{ .Values.A.Value | humanizeDuration }} ago. Its node, pod or exporter is gone, or cannot be reached.
       runbook_url: docs/runbook.md#trainingranklost
 - orgId: 1
-  name: otel-train-states
+  name: otel-train-stalls
   folder: Training
   interval: 10s
   rules:
@@ -450,171 +500,130 @@ groups:
       model:
         refId: A
         expr: |-
-          (
-            0
-            * (
-              label_replace(
-                bottomk by (run, run_id) (
-                  1,
-                  (
-                    training_heartbeat_timestamp_seconds
-                    and (timestamp(training_heartbeat_timestamp_seconds) - training_heartbeat_timestamp_seconds > 30)
-                  )
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                ),
-                "evidence", "heartbeat", "", ""
+          (0 * (
+            bottomk by (run, run_id) (
+              1,
+              (
+                label_replace((training_heartbeat_timestamp_seconds < timestamp(training_heartbeat_timestamp_seconds) - 30), "evidence", "heartbeat", "", "")
+                or label_replace((
+              (
+                training_collective_sequence
+                < on (run, run_id, group) group_left () max by (run, run_id, group) (
+                  training_collective_sequence
+                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                )
               )
-              or on (run, run_id) label_replace(
-                bottomk by (run, run_id) (
-                  1,
-                  (
-                    (
-                      (
-                        training_collective_sequence
-                        < on (run, run_id, group) group_left () max by (run, run_id, group) (
-                          training_collective_sequence
-                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                        )
-                      )
-                      and on (instance, run, run_id, rank) (
-                        (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                      )
-                    )
-                    unless on (instance, run, run_id, rank) (
-                      (
-                        training_collective_sequence
-                        > on (run, run_id, group) group_left () min by (run, run_id, group) (
-                          training_collective_sequence
-                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                        )
-                      )
-                      and on (instance, run, run_id, rank) (
-                        (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                      )
-                    )
-                  )
-                  or on (run, run_id) (
-                    (
+              + on (instance, run, run_id, rank) group_left () (
+                (
+                  10000000000000.0
+                  * group by (instance, run, run_id, rank) (
+                    training_collective_sequence
+                    > on (run, run_id, group) group_left () min by (run, run_id, group) (
                       training_collective_sequence
-                      < on (run, run_id, group) group_left () max by (run, run_id, group) (
-                        training_collective_sequence
-                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                      )
-                    )
-                    and on (instance, run, run_id, rank) (
-                      (changes(training_last_progress_timestamp_seconds[1m]) == 0)
                       and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
                     )
                   )
-                ),
-                "evidence", "collectives", "", ""
+                )
+                or sum by (instance, run, run_id, rank) (0 * training_last_progress_timestamp_seconds)
               )
-              or on (run, run_id) label_replace(
-                bottomk by (run, run_id) (
-                  1,
-                  (
-                    (
-                      training_heartbeat_timestamp_seconds
-                      and on (instance, run, run_id, rank) (training_rank_state{state=~"complete|terminated"} == 1)
-                    )
-                    > on (run, run_id) group_left () (
-                      min by (run, run_id) (
-                        training_last_progress_timestamp_seconds
-                        and on (instance, run, run_id, rank) (
-                          (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                        )
-                      )
-                      - 60
-                    )
-                  )
-                  unless on (run, run_id, rank) (training_rank_state{state="running"} == 1)
-                ),
-                "evidence", "exit", "", ""
-              )
-              or on (run, run_id) label_replace(
-                bottomk by (run, run_id) (
-                  1,
-                  training_last_progress_timestamp_seconds
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                ),
-                "evidence", "silence", "", ""
-              )
-            )
-          )
-          + on (run, run_id) group_left () max by (run, run_id) (
-            (
-              (
-                (
-                  (
-                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
-                  )
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                )
-                unless on (instance, run, run_id, rank) (
-                  (training_stage{stage="starting"} == 1)
-                  and on (run, run_id) (
-                    (training_steps_total{phase="train"} > 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                )
-              )
-              unless on (run, run_id) (
-                (
-                  (
-                    (
-                      (max_over_time(training_stage{stage!="training"}[30s]) == 1)
-                      or (changes(training_steps_total{phase!="train"}[30s]) > 0)
-                    )
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                  and on (instance, run, run_id, rank) ((training_steps_total{phase="train"} > 0) or (training_stage{stage="starting"} == 1))
-                )
-                unless on (instance, run, run_id, rank) (
-                  (
-                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
-                  )
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                )
-              )
-            )
-            or (
-              (
-                (
-                  (
-                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds
-                  )
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                )
-                unless on (instance, run, run_id, rank) (
-                  (training_stage{stage="starting"} == 1)
-                  and on (run, run_id) (
-                    (training_steps_total{phase="train"} > 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                )
+            ) + 10000000000000.0, "evidence", "collectives", "", "")
               )
               and on (instance, run, run_id, rank) (
-                training_heartbeat_timestamp_seconds
-                and (timestamp(training_heartbeat_timestamp_seconds) - training_heartbeat_timestamp_seconds > 30)
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
               )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+            )
+            or on (run, run_id) label_replace(
+              bottomk by (run, run_id) (
+                1,
+                (
+              (
+                training_heartbeat_timestamp_seconds
+                and on (instance, run, run_id, rank) (training_rank_state{state=~"complete|terminated"} == 1)
+              )
+              unless on (run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+                > on (run, run_id) group_left () (min by (run, run_id) ((
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )) - 60)
+              ),
+              "evidence", "exit", "", ""
+            )
+            or on (run, run_id) label_replace(bottomk by (run, run_id) (1, (
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )), "evidence", "silence", "", "")
+          ))
+          + on (run, run_id) group_left () (
+            (
+              max by (run, run_id) (
+                (
+            (timestamp(training_last_progress_timestamp_seconds) - (
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            ))
+            > training_stall_limit_seconds
+          ) unless on (instance, run, run_id, rank) (
+            (training_stage{stage="starting"} == 1)
+            and on (run, run_id) (
+              (training_steps_total{phase="train"} > 0)
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+          )
+              )
+              unless group by (run, run_id) (
+                (
+            (
+              group by (instance, run, run_id, rank) (
+                (max_over_time(training_stage{stage!="training"}[30s]) == 1)
+                or (changes(training_steps_total{phase!="train"}[30s]) > 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+            and on (instance, run, run_id, rank) ((training_steps_total{phase="train"} > 0) or (training_stage{stage="starting"} == 1))
+          ) unless on (instance, run, run_id, rank) (
+            (timestamp(training_last_progress_timestamp_seconds) - (
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            ))
+            > training_stall_limit_seconds
+          )
+              )
+            )
+            or max by (run, run_id) (
+              ((
+            (timestamp(training_last_progress_timestamp_seconds) - (
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            ))
+            > training_stall_limit_seconds
+          ) and on (instance, run, run_id, rank) (training_heartbeat_timestamp_seconds < timestamp(training_heartbeat_timestamp_seconds) - 30))
+              unless on (instance, run, run_id, rank) (
+            (training_stage{stage="starting"} == 1)
+            and on (run, run_id) (
+              (training_steps_total{phase="train"} > 0)
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+          )
             )
           )
         instant: true
@@ -637,6 +646,11 @@ groups:
       summary: '{{ .Labels.run }} ({{ .Labels.run_id }}) has stalled, and rank {{ .Labels.rank }} {{ if eq .Labels.evidence "heartbeat" }}is frozen{{ else if eq .Labels.evidence "collectives" }}has not joined a collective{{ else if eq .Labels.evidence "exit" }}has ended before the others{{ else }}has been silent longest{{ end }}'
       description: No progress for {{ .Values.A.Value | humanizeDuration }}. That rank is on {{ .Labels.instance }}.
       runbook_url: docs/runbook.md#trainingstalled
+- orgId: 1
+  name: otel-train-long-stalls
+  folder: Training
+  interval: 30s
+  rules:
   - uid: otel-train-stalled-critical
     title: TrainingStalled (critical)
     condition: B
@@ -649,171 +663,139 @@ groups:
       model:
         refId: A
         expr: |-
-          (
-            0
-            * (
-              label_replace(
-                bottomk by (run, run_id) (
-                  1,
-                  (
-                    training_heartbeat_timestamp_seconds
-                    and (timestamp(training_heartbeat_timestamp_seconds) - training_heartbeat_timestamp_seconds > 30)
-                  )
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                ),
-                "evidence", "heartbeat", "", ""
+          (0 * (
+            bottomk by (run, run_id) (
+              1,
+              (
+                label_replace((training_heartbeat_timestamp_seconds < timestamp(training_heartbeat_timestamp_seconds) - 30), "evidence", "heartbeat", "", "")
+                or label_replace((
+              (
+                training_collective_sequence
+                < on (run, run_id, group) group_left () max by (run, run_id, group) (
+                  training_collective_sequence
+                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+                )
               )
-              or on (run, run_id) label_replace(
-                bottomk by (run, run_id) (
-                  1,
-                  (
-                    (
-                      (
-                        training_collective_sequence
-                        < on (run, run_id, group) group_left () max by (run, run_id, group) (
-                          training_collective_sequence
-                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                        )
-                      )
-                      and on (instance, run, run_id, rank) (
-                        (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                      )
-                    )
-                    unless on (instance, run, run_id, rank) (
-                      (
-                        training_collective_sequence
-                        > on (run, run_id, group) group_left () min by (run, run_id, group) (
-                          training_collective_sequence
-                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                        )
-                      )
-                      and on (instance, run, run_id, rank) (
-                        (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                      )
-                    )
-                  )
-                  or on (run, run_id) (
-                    (
+              + on (instance, run, run_id, rank) group_left () (
+                (
+                  10000000000000.0
+                  * group by (instance, run, run_id, rank) (
+                    training_collective_sequence
+                    > on (run, run_id, group) group_left () min by (run, run_id, group) (
                       training_collective_sequence
-                      < on (run, run_id, group) group_left () max by (run, run_id, group) (
-                        training_collective_sequence
-                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                      )
-                    )
-                    and on (instance, run, run_id, rank) (
-                      (changes(training_last_progress_timestamp_seconds[1m]) == 0)
                       and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
                     )
                   )
-                ),
-                "evidence", "collectives", "", ""
+                )
+                or sum by (instance, run, run_id, rank) (0 * training_last_progress_timestamp_seconds)
               )
-              or on (run, run_id) label_replace(
-                bottomk by (run, run_id) (
-                  1,
-                  (
-                    (
-                      training_heartbeat_timestamp_seconds
-                      and on (instance, run, run_id, rank) (training_rank_state{state=~"complete|terminated"} == 1)
-                    )
-                    > on (run, run_id) group_left () (
-                      min by (run, run_id) (
-                        training_last_progress_timestamp_seconds
-                        and on (instance, run, run_id, rank) (
-                          (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                          and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                        )
-                      )
-                      - 60
-                    )
-                  )
-                  unless on (run, run_id, rank) (training_rank_state{state="running"} == 1)
-                ),
-                "evidence", "exit", "", ""
-              )
-              or on (run, run_id) label_replace(
-                bottomk by (run, run_id) (
-                  1,
-                  training_last_progress_timestamp_seconds
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[1m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                ),
-                "evidence", "silence", "", ""
-              )
-            )
-          )
-          + on (run, run_id) group_left () max by (run, run_id) (
-            (
-              (
-                (
-                  (
-                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds + 600
-                  )
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[11m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                )
-                unless on (instance, run, run_id, rank) (
-                  (training_stage{stage="starting"} == 1)
-                  and on (run, run_id) (
-                    (training_steps_total{phase="train"} > 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                )
-              )
-              unless on (run, run_id) (
-                (
-                  (
-                    (
-                      (max_over_time(training_stage{stage!="training"}[630s]) == 1)
-                      or (changes(training_steps_total{phase!="train"}[630s]) > 0)
-                    )
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                  and on (instance, run, run_id, rank) ((training_steps_total{phase="train"} > 0) or (training_stage{stage="starting"} == 1))
-                )
-                unless on (instance, run, run_id, rank) (
-                  (
-                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds + 600
-                  )
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[11m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                )
-              )
-            )
-            or (
-              (
-                (
-                  (
-                    timestamp(training_last_progress_timestamp_seconds) - training_last_progress_timestamp_seconds > training_stall_limit_seconds + 600
-                  )
-                  and on (instance, run, run_id, rank) (
-                    (changes(training_last_progress_timestamp_seconds[11m]) == 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                )
-                unless on (instance, run, run_id, rank) (
-                  (training_stage{stage="starting"} == 1)
-                  and on (run, run_id) (
-                    (training_steps_total{phase="train"} > 0)
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                )
+            ) + 10000000000000.0, "evidence", "collectives", "", "")
               )
               and on (instance, run, run_id, rank) (
-                training_heartbeat_timestamp_seconds
-                and (timestamp(training_heartbeat_timestamp_seconds) - training_heartbeat_timestamp_seconds > 30)
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
               )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+            )
+            or on (run, run_id) label_replace(
+              bottomk by (run, run_id) (
+                1,
+                (
+              (
+                training_heartbeat_timestamp_seconds
+                and on (instance, run, run_id, rank) (training_rank_state{state=~"complete|terminated"} == 1)
+              )
+              unless on (run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+                > on (run, run_id) group_left () (min by (run, run_id) ((
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )) - 60)
+              ),
+              "evidence", "exit", "", ""
+            )
+            or on (run, run_id) label_replace(bottomk by (run, run_id) (1, (
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )), "evidence", "silence", "", "")
+          ))
+          + on (run, run_id) group_left () (
+            (
+              max by (run, run_id) (
+                (
+            (
+              timestamp(training_last_progress_timestamp_seconds)
+              - ((
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            ) and (changes(training_last_progress_timestamp_seconds[11m]) == 0))
+            )
+            > (training_stall_limit_seconds + 600)
+          ) unless on (instance, run, run_id, rank) (
+            (training_stage{stage="starting"} == 1)
+            and on (run, run_id) (
+              (training_steps_total{phase="train"} > 0)
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+          )
+              )
+              unless group by (run, run_id) (
+                (
+            (
+              group by (instance, run, run_id, rank) (
+                (max_over_time(training_stage{stage!="training"}[630s]) == 1)
+                or (changes(training_steps_total{phase!="train"}[630s]) > 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+            and on (instance, run, run_id, rank) ((training_steps_total{phase="train"} > 0) or (training_stage{stage="starting"} == 1))
+          ) unless on (instance, run, run_id, rank) (
+            (
+              timestamp(training_last_progress_timestamp_seconds)
+              - ((
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            ) and (changes(training_last_progress_timestamp_seconds[11m]) == 0))
+            )
+            > (training_stall_limit_seconds + 600)
+          )
+              )
+            )
+            or max by (run, run_id) (
+              ((
+            (
+              timestamp(training_last_progress_timestamp_seconds)
+              - ((
+              (
+                training_last_progress_timestamp_seconds
+                and (changes(training_last_progress_timestamp_seconds[1m]) == 0)
+              )
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            ) and (changes(training_last_progress_timestamp_seconds[11m]) == 0))
+            )
+            > (training_stall_limit_seconds + 600)
+          ) and on (instance, run, run_id, rank) (training_heartbeat_timestamp_seconds < timestamp(training_heartbeat_timestamp_seconds) - 30))
+              unless on (instance, run, run_id, rank) (
+            (training_stage{stage="starting"} == 1)
+            and on (run, run_id) (
+              (training_steps_total{phase="train"} > 0)
+              and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+            )
+          )
             )
           )
         instant: true
@@ -836,6 +818,601 @@ groups:
       summary: '{{ .Labels.run }} ({{ .Labels.run_id }}) has stalled, and rank {{ .Labels.rank }} {{ if eq .Labels.evidence "heartbeat" }}is frozen{{ else if eq .Labels.evidence "collectives" }}has not joined a collective{{ else if eq .Labels.evidence "exit" }}has ended before the others{{ else }}has been silent longest{{ end }}'
       description: No progress for {{ .Values.A.Value | humanizeDuration }}. That rank is on {{ .Labels.instance }}.
       runbook_url: docs/runbook.md#trainingstalled
+- orgId: 1
+  name: otel-train-stragglers
+  folder: Training
+  interval: 30s
+  rules:
+  - uid: otel-train-straggler-warning
+    title: TrainingStraggler
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |-
+          (
+            label_replace(
+              (
+              (
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                )
+                > 0.2
+              )
+              and topk by (run, run_id) (
+                1,
+                floor(10 * ((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                )
+                > 0.2
+              ) and last_over_time((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                )
+                > 0.2
+              )[1s:1s] offset 1m)))
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            )
+              and (
+                (
+                  2
+                  * (
+                    (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                      0.25,
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                )
+                > (
+                  (
+              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+            )
+                  - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+            ))
+                )
+              ),
+              "section", "data", "", ""
+            )
+            or on (run, run_id) label_replace(
+              (
+              (
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                )
+                > 0.2
+              )
+              and topk by (run, run_id) (
+                1,
+                floor(10 * ((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                )
+                > 0.2
+              ) and last_over_time((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                )
+                > 0.2
+              )[1s:1s] offset 1m)))
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            )
+              and on (instance, run, run_id, rank) training_section_time_seconds_total{section="data"},
+              "section", "compute", "", ""
+            )
+            or on (run, run_id) label_replace((
+              (
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                )
+                > 0.2
+              )
+              and topk by (run, run_id) (
+                1,
+                floor(10 * ((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                )
+                > 0.2
+              ) and last_over_time((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[1m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
+                    )
+                  )
+                )
+                > 0.2
+              )[1s:1s] offset 1m)))
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            ), "section", "unknown", "", "")
+          )
+          or on (run, run_id) (
+            (
+            label_replace(
+              (
+              (
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                )
+                > 0.2
+              )
+              and topk by (run, run_id) (
+                1,
+                floor(10 * ((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                )
+                > 0.2
+              ) and last_over_time((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                )
+                > 0.2
+              )[1s:1s] offset 10m)))
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            )
+              and (
+                (
+                  2
+                  * (
+                    (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
+                      0.25,
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                )
+                > (
+                  (
+              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+            )
+                  - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+            ))
+                )
+              ),
+              "section", "data", "", ""
+            )
+            or on (run, run_id) label_replace(
+              (
+              (
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                )
+                > 0.2
+              )
+              and topk by (run, run_id) (
+                1,
+                floor(10 * ((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                )
+                > 0.2
+              ) and last_over_time((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                )
+                > 0.2
+              )[1s:1s] offset 10m)))
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            )
+              and on (instance, run, run_id, rank) training_section_time_seconds_total{section="data"},
+              "section", "compute", "", ""
+            )
+            or on (run, run_id) label_replace((
+              (
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                )
+                > 0.2
+              )
+              and topk by (run, run_id) (
+                1,
+                floor(10 * ((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                )
+                > 0.2
+              ) and last_over_time((
+                (
+                  (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                ))
+                  )
+                  / (
+                    (
+                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
+                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                )
+                    + (
+                      sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[10m]))
+                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
+                    )
+                  )
+                )
+                > 0.2
+              )[1s:1s] offset 10m)))
+                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+              )
+            ), "section", "unknown", "", "")
+          )
+            unless on (run, run_id) (max by (run, run_id) (increase(training_steps_total{phase="train"}[10m])) > 100)
+          )
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: 1 + 0 * $A
+    for: 0s
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) holds the others up with slow {{ if eq .Labels.section "unknown" }}data or compute{{ else }}{{ .Labels.section }}{{ end }}
+      description: It takes {{ .Values.A.Value | humanizePercentage }} of each step longer than its peers, which wait for it. It is on {{ .Labels.instance }}.
+      runbook_url: docs/runbook.md#trainingstraggler
+- orgId: 1
+  name: otel-train-host-memory
+  folder: Training
+  interval: 10s
+  rules:
   - uid: otel-train-hostoomrisk-critical
     title: TrainingHostOomRisk (critical)
     condition: B
@@ -850,10 +1427,13 @@ groups:
         expr: |-
           (
             (
-              (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-              or training_host_memory_usage_bytes
+              (
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )
+              / (training_host_memory_limit_bytes > 0)
             )
-            / (training_host_memory_limit_bytes > 0)
+            > 0.95
           )
           and topk by (run, run_id) (
             1,
@@ -866,15 +1446,15 @@ groups:
                 )
               )
               and (
-                (
-                  (
-                    (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-                    or training_host_memory_usage_bytes
-                  )
-                  / (training_host_memory_limit_bytes > 0)
-                )
-                > 0.95
+            (
+              (
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
               )
+              / (training_host_memory_limit_bytes > 0)
+            )
+            > 0.95
+          )
             )
             and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
           )
@@ -899,749 +1479,10 @@ groups:
       description: On {{ .Labels.instance }}, {{ .Values.A.Value | humanizePercentage }} of the limit is in use, not counting file cache. This rank is among the largest processes under that limit.
       runbook_url: docs/runbook.md#traininghostoomrisk
 - orgId: 1
-  name: otel-train-trends
+  name: otel-train-gpu-memory
   folder: Training
-  interval: 30s
+  interval: 1m
   rules:
-  - uid: otel-train-straggler-warning
-    title: TrainingStraggler
-    condition: B
-    data:
-    - refId: A
-      datasourceUid: prometheus
-      relativeTimeRange:
-        from: 600
-        to: 0
-      model:
-        refId: A
-        expr: |-
-          (
-            label_replace(
-              (
-                (
-                  (
-                    (
-                      (
-                        (
-                          (
-                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                          )
-                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                            0.25,
-                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                          )
-                        )
-                        / (
-                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
-                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                        )
-                      )
-                      > 0.2
-                    )
-                    and (
-                      (
-                        (
-                          (
-                            sum without (section) (
-                              rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                            )
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                          )
-                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                            0.25,
-                            sum without (section) (
-                              rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                            )
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                          )
-                        )
-                        / (
-                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
-                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                        )
-                      )
-                      > 0.2
-                    )
-                  )
-                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                )
-                and topk by (run, run_id) (
-                  1,
-                  floor(
-                    10
-                    * (
-                      (
-                        (
-                          (
-                            (
-                              (
-                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                              )
-                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                                0.25,
-                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                              )
-                            )
-                            / (
-                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                            )
-                          )
-                          > 0.2
-                        )
-                        and (
-                          (
-                            (
-                              (
-                                sum without (section) (
-                                  rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                                )
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                              )
-                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                                0.25,
-                                sum without (section) (
-                                  rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                                )
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                              )
-                            )
-                            / (
-                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                            )
-                          )
-                          > 0.2
-                        )
-                      )
-                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                    )
-                  )
-                )
-              )
-              and (
-                (
-                  (
-                    sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[1m]))
-                    / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                  )
-                  - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                    0.25,
-                    sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[1m]))
-                    / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                  )
-                )
-                > (
-                  (
-                    sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[1m]))
-                    / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                  )
-                  - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                    0.25,
-                    sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[1m]))
-                    / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                  )
-                )
-              ),
-              "section", "data", "", ""
-            )
-            or on (run, run_id) label_replace(
-              (
-                (
-                  (
-                    (
-                      (
-                        (
-                          (
-                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                          )
-                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                            0.25,
-                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                          )
-                        )
-                        / (
-                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
-                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                        )
-                      )
-                      > 0.2
-                    )
-                    and (
-                      (
-                        (
-                          (
-                            sum without (section) (
-                              rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                            )
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                          )
-                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                            0.25,
-                            sum without (section) (
-                              rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                            )
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                          )
-                        )
-                        / (
-                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
-                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                        )
-                      )
-                      > 0.2
-                    )
-                  )
-                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                )
-                and topk by (run, run_id) (
-                  1,
-                  floor(
-                    10
-                    * (
-                      (
-                        (
-                          (
-                            (
-                              (
-                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                              )
-                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                                0.25,
-                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                              )
-                            )
-                            / (
-                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                            )
-                          )
-                          > 0.2
-                        )
-                        and (
-                          (
-                            (
-                              (
-                                sum without (section) (
-                                  rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                                )
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                              )
-                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                                0.25,
-                                sum without (section) (
-                                  rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                                )
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                              )
-                            )
-                            / (
-                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                            )
-                          )
-                          > 0.2
-                        )
-                      )
-                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                    )
-                  )
-                )
-              )
-              and on (instance, run, run_id, rank) training_section_time_seconds_total{section="data"},
-              "section", "compute", "", ""
-            )
-            or on (run, run_id) label_replace(
-              (
-                (
-                  (
-                    (
-                      (
-                        (
-                          sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                        )
-                        - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                          0.25,
-                          sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                        )
-                      )
-                      / (
-                        sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
-                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                      )
-                    )
-                    > 0.2
-                  )
-                  and (
-                    (
-                      (
-                        (
-                          sum without (section) (
-                            rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                          )
-                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                        )
-                        - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                          0.25,
-                          sum without (section) (
-                            rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                          )
-                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                        )
-                      )
-                      / (
-                        sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
-                        / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                      )
-                    )
-                    > 0.2
-                  )
-                )
-                and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-              )
-              and topk by (run, run_id) (
-                1,
-                floor(
-                  10
-                  * (
-                    (
-                      (
-                        (
-                          (
-                            (
-                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                            )
-                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                              0.25,
-                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[1m]))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                            )
-                          )
-                          / (
-                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m]))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
-                          )
-                        )
-                        > 0.2
-                      )
-                      and (
-                        (
-                          (
-                            (
-                              sum without (section) (
-                                rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                              )
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                            )
-                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                              0.25,
-                              sum without (section) (
-                                rate(training_section_time_seconds_total{section=~"data|compute"}[1m] offset 1m)
-                              )
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                            )
-                          )
-                          / (
-                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[1m] offset 1m))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m] offset 1m) >= 5 / 60)
-                          )
-                        )
-                        > 0.2
-                      )
-                    )
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                )
-              ),
-              "section", "unknown", "", ""
-            )
-          )
-          or on (run, run_id) (
-            (
-              label_replace(
-                (
-                  (
-                    (
-                      (
-                        (
-                          (
-                            (
-                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                            )
-                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                              0.25,
-                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                            )
-                          )
-                          / (
-                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                          )
-                        )
-                        > 0.2
-                      )
-                      and (
-                        (
-                          (
-                            (
-                              sum without (section) (
-                                rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                              )
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                            )
-                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                              0.25,
-                              sum without (section) (
-                                rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                              )
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                            )
-                          )
-                          / (
-                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                          )
-                        )
-                        > 0.2
-                      )
-                    )
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                  and topk by (run, run_id) (
-                    1,
-                    floor(
-                      10
-                      * (
-                        (
-                          (
-                            (
-                              (
-                                (
-                                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                                )
-                                - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                                  0.25,
-                                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                                )
-                              )
-                              / (
-                                sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                              )
-                            )
-                            > 0.2
-                          )
-                          and (
-                            (
-                              (
-                                (
-                                  sum without (section) (
-                                    rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                                  )
-                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                                )
-                                - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                                  0.25,
-                                  sum without (section) (
-                                    rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                                  )
-                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                                )
-                              )
-                              / (
-                                sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                              )
-                            )
-                            > 0.2
-                          )
-                        )
-                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                      )
-                    )
-                  )
-                )
-                and (
-                  (
-                    (
-                      sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[10m]))
-                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                    )
-                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                      0.25,
-                      sum without (section) (rate(training_section_time_seconds_total{section=~"data"}[10m]))
-                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                    )
-                  )
-                  > (
-                    (
-                      sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[10m]))
-                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                    )
-                    - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                      0.25,
-                      sum without (section) (rate(training_section_time_seconds_total{section=~"compute"}[10m]))
-                      / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                    )
-                  )
-                ),
-                "section", "data", "", ""
-              )
-              or on (run, run_id) label_replace(
-                (
-                  (
-                    (
-                      (
-                        (
-                          (
-                            (
-                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                            )
-                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                              0.25,
-                              sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                            )
-                          )
-                          / (
-                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                          )
-                        )
-                        > 0.2
-                      )
-                      and (
-                        (
-                          (
-                            (
-                              sum without (section) (
-                                rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                              )
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                            )
-                            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                              0.25,
-                              sum without (section) (
-                                rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                              )
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                            )
-                          )
-                          / (
-                            sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                          )
-                        )
-                        > 0.2
-                      )
-                    )
-                    and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                  )
-                  and topk by (run, run_id) (
-                    1,
-                    floor(
-                      10
-                      * (
-                        (
-                          (
-                            (
-                              (
-                                (
-                                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                                )
-                                - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                                  0.25,
-                                  sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                                )
-                              )
-                              / (
-                                sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                              )
-                            )
-                            > 0.2
-                          )
-                          and (
-                            (
-                              (
-                                (
-                                  sum without (section) (
-                                    rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                                  )
-                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                                )
-                                - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                                  0.25,
-                                  sum without (section) (
-                                    rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                                  )
-                                  / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                                )
-                              )
-                              / (
-                                sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                              )
-                            )
-                            > 0.2
-                          )
-                        )
-                        and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                      )
-                    )
-                  )
-                )
-                and on (instance, run, run_id, rank) training_section_time_seconds_total{section="data"},
-                "section", "compute", "", ""
-              )
-              or on (run, run_id) label_replace(
-                (
-                  (
-                    (
-                      (
-                        (
-                          (
-                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                          )
-                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                            0.25,
-                            sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                          )
-                        )
-                        / (
-                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
-                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                        )
-                      )
-                      > 0.2
-                    )
-                    and (
-                      (
-                        (
-                          (
-                            sum without (section) (
-                              rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                            )
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                          )
-                          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                            0.25,
-                            sum without (section) (
-                              rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                            )
-                            / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                          )
-                        )
-                        / (
-                          sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
-                          / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                        )
-                      )
-                      > 0.2
-                    )
-                  )
-                  and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                )
-                and topk by (run, run_id) (
-                  1,
-                  floor(
-                    10
-                    * (
-                      (
-                        (
-                          (
-                            (
-                              (
-                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                              )
-                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                                0.25,
-                                sum without (section) (rate(training_section_time_seconds_total{section=~"data|compute"}[10m]))
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                              )
-                            )
-                            / (
-                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m]))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
-                            )
-                          )
-                          > 0.2
-                        )
-                        and (
-                          (
-                            (
-                              (
-                                sum without (section) (
-                                  rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                                )
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                              )
-                              - on (run, run_id, group) group_left () quantile by (run, run_id, group) (
-                                0.25,
-                                sum without (section) (
-                                  rate(training_section_time_seconds_total{section=~"data|compute"}[10m] offset 10m)
-                                )
-                                / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                              )
-                            )
-                            / (
-                              sum without (section) (rate(training_section_time_seconds_total{section=~".+"}[10m] offset 10m))
-                              / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m] offset 10m) >= 5 / 600)
-                            )
-                          )
-                          > 0.2
-                        )
-                      )
-                      and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-                    )
-                  )
-                ),
-                "section", "unknown", "", ""
-              )
-            )
-            unless on (run, run_id) (max by (run, run_id) (increase(training_steps_total{phase="train"}[10m])) > 100)
-          )
-        instant: true
-        range: false
-    - refId: B
-      datasourceUid: __expr__
-      relativeTimeRange:
-        from: 600
-        to: 0
-      model:
-        refId: B
-        type: math
-        expression: 1 + 0 * $A
-    for: 0s
-    noDataState: OK
-    execErrState: Error
-    labels:
-      severity: warning
-    annotations:
-      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) holds the others up with slow {{ if eq .Labels.section "unknown" }}data or compute{{ else }}{{ .Labels.section }}{{ end }}
-      description: It takes {{ .Values.A.Value | humanizePercentage }} of each step longer than its peers, which wait for it. It is on {{ .Labels.instance }}.
-      runbook_url: docs/runbook.md#trainingstraggler
   - uid: otel-train-gpuoomrisk-warning
     title: TrainingGpuOomRisk
     condition: B
@@ -1902,6 +1743,11 @@ groups:
       summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) is about to run out of GPU memory
       description: Its peak on {{ with .Labels.gpu }}GPU {{ . }} of {{ end }}{{ .Labels.instance }} is {{ .Values.A.Value | humanizePercentage }} of the limit. Allocations keep needing retries, or growth reaches the limit within minutes.
       runbook_url: docs/runbook.md#traininggpuoomrisk
+- orgId: 1
+  name: otel-train-host-memory-growth
+  folder: Training
+  interval: 1m
+  rules:
   - uid: otel-train-hostoomrisk-warning
     title: TrainingHostOomRisk
     condition: B
@@ -2049,6 +1895,11 @@ groups:
       summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) is growing towards its host memory limit
       description: On {{ .Labels.instance }}, {{ .Values.A.Value | humanizePercentage }} of the limit is in use, not counting file cache. This rank is among the largest processes under that limit.
       runbook_url: docs/runbook.md#traininghostoomrisk
+- orgId: 1
+  name: otel-train-spikes
+  folder: Training
+  interval: 30s
+  rules:
   - uid: otel-train-lossspike-warning
     title: TrainingLossSpike
     condition: B
@@ -2125,6 +1976,11 @@ groups:
       summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) had a loss spike to {{ .Values.A.Value | printf "%.4g" }}
       description: That is far above every loss of the 10m before, on any rank.
       runbook_url: docs/runbook.md#traininglossspike
+- orgId: 1
+  name: otel-train-trends
+  folder: Training
+  interval: 1m
+  rules:
   - uid: otel-train-throughputdrop-warning
     title: TrainingThroughputDrop
     condition: B
@@ -2321,6 +2177,11 @@ groups:
       summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) has restarted {{ .Values.A.Value | printf "%.0f" }} times in 30m
       description: Restarts in new pods and on other nodes count too. TrainingRankFailed has the reason, if any.
       runbook_url: docs/runbook.md#trainingrestartloop
+- orgId: 1
+  name: otel-train-exporters
+  folder: Training
+  interval: 30s
+  rules:
   - uid: otel-train-exporterdegraded-warning
     title: TrainingExporterDegraded
     condition: B

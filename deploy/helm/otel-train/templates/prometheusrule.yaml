@@ -1,7 +1,7 @@
 {{- if .Values.prometheusRule.enabled }}
 {{- $groups := list }}
 {{- range (include "otel-train.withRunbookUrl" (list . "files/rules.yml") | fromYaml).groups }}
-  {{- if or (eq $.Values.alerts.engine "prometheus") (hasKey (first .rules) "record") }}
+  {{- if or (eq $.Values.alerts.engine "prometheus") (hasPrefix "otel-train-run-" .name) }}
     {{- $groups = append $groups . }}
   {{- end }}
 {{- end }}

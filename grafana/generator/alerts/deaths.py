@@ -1,0 +1,91 @@
+"""Ranks that failed, were killed, or are out of contact."""
+
+from __future__ import annotations
+
+from grafana.generator import thresholds as limits
+from grafana.generator.alerts.incidents import Incident, last
+from grafana.generator.alerts.rule import CRITICAL, WARNING, WHO, Alert, Group, Part
+from grafana.generator.promql import (
+    RANK,
+    RUN,
+    RUNNING,
+    call,
+    join,
+    lowest,
+    per_run,
+)
+
+_FAILURES = Group("failures", limits.EVENT_INTERVAL)
+_CONTACT = Group("contact", limits.STATE_INTERVAL)
+
+_WHEN = "training_last_failure_timestamp_seconds"
+_INCIDENT = Incident("failure", _WHEN, "training_failures_total", _FAILURES)
+
+
+def _first_failure() -> str:
+    restart = per_run("max", last("training_start_timestamp_seconds"))
+    before_latest = join("-", _INCIDENT.latest, limits.FAILURE_SPREAD)
+    # What came before both the latest failures and a restart is an earlier attempt's.
+    since = join("or", join("<", before_latest, restart), restart)
+    failures = join(f">= on ({RUN}) group_left ()", _INCIDENT.times, join("or", since, f"0 * {_INCIDENT.latest}"))
+    # A kill is dated up to a heartbeat early. These reasons cannot follow from one, so they come first.
+    head_start = join("or", "0 * " + last(_WHEN + '{reason=~"oom|nonfinite"}') + " + 1e10", "0 * " + last(_WHEN))
+    return lowest(join("-", failures, head_start))
+
+
+def _with_message(failure: str) -> str:
+    info = "training_last_failure_info"
+    # After restarts a rank has had several messages. We want the current one, or any if its exporter is gone.
+    its_own = (join(f"and on ({RANK}, reason)", messages, failure) for messages in (info, last(info)))
+    message = call(f"topk by ({RUN}) ", 1, join(f"or on ({RUN})", *its_own))
+    explained = join(f"* on ({RANK}, reason) group_left (type, message)", failure, message)
+    return join(f"or on ({RUN})", explained, failure)
+
+
+def _lost_alerts() -> list[Alert | Part]:
+    heartbeat = "training_heartbeat_timestamp_seconds"
+    where_last_seen = call(f"topk by ({RUN}, rank) ", 1, last(heartbeat))
+    was_running = join(f"and on ({RANK})", where_last_seen, last('training_rank_state{state="running"}') + " == 1")
+    is_seen = f"timestamp({heartbeat}) > time() - {limits.LOST_SAMPLE_AGE}"
+    missing = Part(
+        "missing_for", join("-", "time()", lowest(join(f"unless on ({RANK})", was_running, is_seen))), _CONTACT
+    )
+    in_contact = Part("in_contact", per_run("count", join(f"and on ({RANK})", RUNNING, is_seen)), _CONTACT)
+    missing_for, peers_run = missing.name, in_contact.name
+    # A pod may go before its last scrape. If a peer finished, so did this rank.
+    job_finished = join(f"unless on ({RUN})", last('training_rank_state{state="complete"}') + " == 1", peers_run)
+    alerts = [
+        Alert(
+            name="TrainingRankLost",
+            severity=severity,
+            query=query,
+            group=_CONTACT,
+            hold=limits.LOST_HOLD,
+            summary=f"{WHO} is out of contact{circumstance}",
+            description="It was running on {{ $labels.instance }} {{ $value | humanizeDuration }} ago. Its node, pod "
+            "or exporter is gone, or cannot be reached.",
+        )
+        for severity, query, circumstance in (
+            (WARNING, join(f"unless on ({RUN})", missing_for, job_finished), ""),
+            (CRITICAL, join(f"and on ({RUN})", missing_for, peers_run), " while other ranks still run"),
+        )
+    ]
+    return [missing, in_contact, *alerts]
+
+
+_FIRST_FAILURE = Part("first_failure", _first_failure(), _FAILURES)
+
+RULES: tuple[Alert | Part, ...] = (
+    *_INCIDENT.parts,
+    _FIRST_FAILURE,
+    Alert(
+        name="TrainingRankFailed",
+        severity=CRITICAL,
+        query=_with_message(_FIRST_FAILURE.name),
+        group=_FAILURES,
+        summary=WHO + ' {{ if eq $labels.reason "killed" }}was killed{{ else }}failed: {{ $labels.reason }}{{ end }}',
+        description="It was the first rank to go, on {{ $labels.instance }}."
+        "{{ if $labels.type }} {{ $labels.type }}: {{ $labels.message }}{{ end }}",
+    ),
+    *_lost_alerts(),
+)
