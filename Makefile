@@ -1,9 +1,11 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
 VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
-.PHONY: demo test test-gpu test-frameworks lint generate drill bench clean
+.PHONY: demo test test-gpu test-frameworks test-versions lint generate drill bench scale survival clean
 
 demo: $(VENV)/.demo
 	$(BIN)/otel-train demo
@@ -18,6 +20,9 @@ test-gpu: $(VENV)/.dev
 test-frameworks: $(VENV)/.dev
 	scripts/install-frameworks $(PYTHON)
 	$(BIN)/pytest tests/frameworks $(PYTEST_ARGS)
+
+test-versions:
+	scripts/test-versions $(OLDEST_PYTHON) $(NEWEST_PYTHON)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -34,9 +39,20 @@ drill: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.time_to_notification
 
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/step_overhead.py
+	$(BIN)/python -m benchmarks.step_overhead
+	$(BIN)/python -m benchmarks.footprint_at_start
+	$(BIN)/python -m benchmarks.scrape_cost
+	$(BIN)/python -m benchmarks.hook_overhead
+	$(BIN)/python -m benchmarks.launched_job
 	$(BIN)/python -m benchmarks.sidecar_footprint
 	$(BIN)/python -m benchmarks.log_reading
+
+scale: $(VENV)/.dev
+	scripts/install-test-tools $(BIN)/python
+	$(BIN)/python -m benchmarks.prometheus_at_scale
+
+survival: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.survival
 
 clean:
 	rm -rf $(VENV) .venv-* .tools

@@ -56,7 +56,7 @@ def demo(
     service = start_service(directory, endpoint, settings.DEFAULT_RETAIN)
     click.get_current_context().call_on_close(service.close)
     click.echo(f"Open {service.url}/ for the status page. Prometheus scrapes {service.url}/metrics")
-    run_id = settings.variable("OTEL_TRAIN_RUN_ID") or os.urandom(6).hex()
+    run_id = settings.variable(settings.RUN_ID_VARIABLE) or os.urandom(6).hex()
     arguments = {"steps": steps, "results": results, "fault": fault, "fault_step": fault_step}
     with tempfile.TemporaryFile() as output:
         try:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from otel_train import settings
 from otel_train.recording.text import MAX_NAME_LENGTH, as_name
 
 if TYPE_CHECKING:
@@ -38,14 +39,14 @@ def _size(context: click.Context, option: click.Parameter, text: str | None) -> 
 _OPTIONS = (
     click.option(
         "--name",
-        envvar="OTEL_TRAIN_RUN",
+        envvar=settings.RUN_VARIABLE,
         show_envvar=True,
         callback=_name,
         help="The run's name.  [default: from the script or the log's path]",
     ),
     click.option(
         "--run-id",
-        envvar="OTEL_TRAIN_RUN_ID",
+        envvar=settings.RUN_ID_VARIABLE,
         show_envvar=True,
         callback=_name,
         help="The run's id. It makes one run of all the logs.",

@@ -74,9 +74,9 @@ def run(
             for name, value in dataclasses.asdict(endpoint).items()
             if value != defaults[name] or variables[name] in os.environ
         },
-        "OTEL_TRAIN_DIR": None if directory.private else directory.path,
-        "OTEL_TRAIN_RUN": for_logs.name,
-        "OTEL_TRAIN_RUN_ID": for_logs.run_id,
+        settings.DIRECTORY_VARIABLE: None if directory.private else directory.path,
+        settings.RUN_VARIABLE: for_logs.name,
+        settings.RUN_ID_VARIABLE: for_logs.run_id,
         settings.FLOPS_VARIABLE: flops_per_token,
         settings.PEAK_VARIABLE: peak_flops,
     }

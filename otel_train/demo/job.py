@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import IO
 
+from otel_train import settings
 from otel_train.demo.memory_limit import limited_memory
 from otel_train.store.directory import StateDirectory
 
@@ -24,9 +25,9 @@ def training_job(
     """torchrun on `train.py`, whose options are `arguments`. The job does not outlive the block."""
     torchrun = [sys.executable, "-m", "otel_train.demo.torchrun", f"--nproc-per-node={RANKS}"]
     options = [f"--{name.replace('_', '-')}={value}" for name, value in arguments.items() if value is not None]
-    environment = {**os.environ, "OTEL_TRAIN_RUN_ID": run_id, "OTEL_TRAIN_SERVE": "0"}
+    environment = {**os.environ, settings.RUN_ID_VARIABLE: run_id, "OTEL_TRAIN_SERVE": "0"}
     if not directory.private:
-        environment["OTEL_TRAIN_DIR"] = directory.path
+        environment[settings.DIRECTORY_VARIABLE] = directory.path
     with contextlib.ExitStack() as stack:
         prefix = stack.enter_context(limited_memory()) if arguments.get("fault") == "leak" else []
         command = [*prefix, *torchrun, "-m", "otel_train.demo.train", *options]

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from otel_train import settings
 from otel_train.recording import exits, launchers
+from otel_train.recording.patches import install
 from otel_train.recording.run import Run
-from otel_train.recording.standins import install
 
 _PARENT_VARIABLE = "_OTEL_TRAIN_PARENT_RANK"
 _UNNUMBERED = "none"

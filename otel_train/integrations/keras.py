@@ -11,7 +11,7 @@ import keras
 
 from otel_train import catalog
 from otel_train.integrations.loop_adapter import LoopAdapter, is_number
-from otel_train.recording.patches import wrap
+from otel_train.recording.patches import Arguments, Keywords, wrap
 from otel_train.recording.run import Run
 
 __all__ = ["RunCallback"]
@@ -95,7 +95,7 @@ class RunCallback(LoopAdapter, keras.callbacks.Callback):  # type: ignore[misc]
 
 
 def switch_on(module: Any) -> None:
-    def before_fitting(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def before_fitting(arguments: Arguments, keywords: Keywords) -> None:
         given = keywords.get("callbacks") or []
         can_add = len(arguments) <= _CALLBACKS_ARGUMENT and isinstance(given, (list, tuple))
         if can_add and (callback := RunCallback.unless_among(given)):

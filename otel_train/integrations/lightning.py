@@ -10,7 +10,7 @@ from typing import Any
 from otel_train import catalog
 from otel_train.integrations.loop_adapter import LoopAdapter, is_number
 from otel_train.integrations.pytorch import hooks
-from otel_train.recording.patches import wrap
+from otel_train.recording.patches import Arguments, Keywords, wrap
 
 __all__ = ["RunCallback"]
 
@@ -97,7 +97,7 @@ class RunCallback(LoopAdapter, _Callback):  # type: ignore[misc]
 
 
 def switch_on(module: Any) -> None:
-    def before_fitting(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def before_fitting(arguments: Arguments, keywords: Keywords) -> None:
         if callback := RunCallback.unless_among(arguments[0].callbacks):
             arguments[0].callbacks.append(callback)
 

@@ -12,7 +12,7 @@ from otel_train import catalog
 from otel_train.integrations.loop_adapter import LoopAdapter, is_number
 from otel_train.integrations.pytorch import hooks
 from otel_train.integrations.pytorch.losses import Losses
-from otel_train.recording.patches import FAILED, wrap
+from otel_train.recording.patches import FAILED, Arguments, Keywords, wrap
 
 __all__ = ["RunCallback"]
 
@@ -110,7 +110,7 @@ class RunCallback(LoopAdapter, TrainerCallback):  # type: ignore[misc]
 
 
 def switch_on(module: Any) -> None:
-    def before_training(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def before_training(arguments: Arguments, keywords: Keywords) -> None:
         if callback := RunCallback.unless_among(arguments[0].callback_handler.callbacks):
             arguments[0].add_callback(callback)
 

@@ -13,7 +13,7 @@ from types import FrameType, ModuleType, TracebackType
 from typing import Any, Protocol
 
 from otel_train.recording.endings import COMPLETED, Ending, ending_of
-from otel_train.recording.standins import install
+from otel_train.recording.patches import install
 from otel_train.store.layout import RankKey
 
 

@@ -6,11 +6,11 @@ import os
 import sys
 from typing import NamedTuple
 
+from otel_train import settings
 from otel_train.digests import digest
 from otel_train.recording import exits, launchers
 from otel_train.recording.launchers import Placement
 from otel_train.recording.text import MAX_NAME_LENGTH, as_label, shorten
-from otel_train.settings import variable
 from otel_train.store.layout import RankKey
 
 
@@ -31,9 +31,14 @@ def identify(name: str | None, run_id: str | None, rank: int | None, script: str
     """Fill in what the user left open. Read now and not at import, since Ray sets its variables late."""
     placement = launchers.find_placement() or Placement("none", 0, 1 if rank is None else None)
     name = name or _clean(
-        variable("OTEL_TRAIN_RUN") or placement.name or launchers.scheduler_job_name() or _script_name(script)
+        settings.variable(settings.RUN_VARIABLE)
+        or placement.name
+        or launchers.scheduler_job_name()
+        or _script_name(script)
     )
-    run_id = run_id or _clean(exits.parents_run_id(name) or variable("OTEL_TRAIN_RUN_ID") or _job_id(placement))
+    run_id = run_id or _clean(
+        exits.parents_run_id(name) or settings.variable(settings.RUN_ID_VARIABLE) or _job_id(placement)
+    )
     key = RankKey(name, run_id, placement.rank if rank is None else rank)
     # A spawned process that knows no rank may well have peers.
     unsure = placement.launcher == "none" and _spawning_process()

@@ -1,15 +1,15 @@
-"""Wraps torch's functions so that nothing of ours raises into them, and torch.compile sees none of it."""
+"""Wraps others' functions so that nothing of ours raises into them, and torch.compile sees none of it."""
 
 from __future__ import annotations
 
 import functools
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from otel_train.recording.endings import NonFiniteLossError
 from otel_train.recording.problems import Warnings
-from otel_train.recording.standins import install
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -73,6 +73,13 @@ def wrap(
     scripting: Any = sys.modules.get("torch.jit._builtins")
     if hasattr(scripting, "_register_builtin") and (operator := scripting._find_builtin(original)):
         scripting._register_builtin(wrapper, operator)
+
+
+def install(owner: Any, name: str, function: Any) -> None:
+    if isinstance(owner, ModuleType):
+        # Pickle finds a function by these, as when a script hands torch.save to a process pool.
+        function.__module__, function.__qualname__ = owner.__name__, name
+    setattr(owner, name, function)
 
 
 def argument(arguments: Arguments, keywords: Keywords, position: int, name: str) -> Any:

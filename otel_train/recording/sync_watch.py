@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from otel_train.recording.patches import argument, is_in_backward, shield, wrap
+from otel_train.recording.patches import Arguments, Keywords, argument, is_in_backward, shield, wrap
 from otel_train.recording.scalars import is_capturing
 from otel_train.recording.sections import MAX_TIMED_WAITS, Sections
 
@@ -77,7 +77,7 @@ class _Watch:
         event.record()
         return event
 
-    def _before_backward(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool | None:
+    def _before_backward(self, arguments: Arguments, keywords: Keywords) -> bool | None:
         compiled = getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
         if not self.sections or self.sections.group is None or compiled or is_in_backward():
             return None
@@ -87,13 +87,13 @@ class _Watch:
             node.register_prehook(self._on_first_gradient)
         return True
 
-    def _before_ddp(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool | None:
+    def _before_ddp(self, arguments: Arguments, keywords: Keywords) -> bool | None:
         if self.sections and self.sections.group is None:
             ranks = sys.modules["torch.distributed"].get_process_group_ranks(arguments[0].process_group)
             self.sections.group, self._on_cuda = min(ranks), arguments[0].device_type == "cuda"
         return self.begin_wait()
 
-    def _before_unshard(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool | None:
+    def _before_unshard(self, arguments: Arguments, keywords: Keywords) -> bool | None:
         if self.sections and self.sections.group is None:
             mesh = arguments[0].mesh_info.mesh
             self.sections.group, self._on_cuda = int(mesh.mesh.min()), mesh.device_type == "cuda"

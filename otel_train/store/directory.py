@@ -19,7 +19,7 @@ class StateDirectory:
     """A given directory, else `OTEL_TRAIN_DIR`, else one in memory for this user and scheduler job."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        given = os.fspath(path) if path is not None else settings.variable("OTEL_TRAIN_DIR")
+        given = os.fspath(path) if path is not None else settings.variable(settings.DIRECTORY_VARIABLE)
         self.private = given is None
         self.path = os.path.abspath(os.path.expanduser(given) if given else _default_path())
 

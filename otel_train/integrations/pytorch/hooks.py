@@ -9,7 +9,7 @@ from typing import Any
 from otel_train.integrations.pytorch.observer import Observer
 from otel_train.integrations.pytorch.stages import StageHooks
 from otel_train.recording import exits
-from otel_train.recording.patches import FAILED, argument, shield, wrap
+from otel_train.recording.patches import FAILED, Arguments, Keywords, argument, shield, wrap
 
 _saving: list[Any] = []  # the hooks before and after
 
@@ -53,7 +53,7 @@ def _hook_clipping(torch: Any, seen: Observer) -> None:
         if norm is not FAILED:
             seen.losses.add_norm(norm)
 
-    def before_scaling_down(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def before_scaling_down(arguments: Arguments, keywords: Keywords) -> None:
         seen.losses.add_norm(argument(arguments, keywords, 2, "total_norm"))
 
     wrap(torch, "nn.utils.clip_grad_norm_", after=after_clipping)
@@ -64,10 +64,10 @@ def _hook_clipping(torch: Any, seen: Observer) -> None:
 def _hook_scalers(torch: Any, seen: Observer) -> None:
     hooked: set[type] = set()
 
-    def before_scaling(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
+    def before_scaling(arguments: Arguments, keywords: Keywords) -> tuple[Any, Any]:
         return arguments[0], argument(arguments, keywords, 1, "outputs")
 
-    def before_step(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
+    def before_step(arguments: Arguments, keywords: Keywords) -> tuple[Any, Any]:
         return arguments[0], argument(arguments, keywords, 1, "optimizer")
 
     hooks: dict[str, tuple[Any, Any]] = {
@@ -76,7 +76,7 @@ def _hook_scalers(torch: Any, seen: Observer) -> None:
         "step": (before_step, seen.after_scaler_step),
     }
 
-    def hook_class(arguments: tuple[Any, ...], _: Any) -> None:
+    def hook_class(arguments: Arguments, _: Any) -> None:
         """Subclasses such as FSDP's replace these methods."""
         for kind in set(type(arguments[0]).__mro__) - hooked:
             hooked.add(kind)
