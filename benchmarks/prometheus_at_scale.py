@@ -54,8 +54,12 @@ def start_scraping(prometheus, job, folder, rule_files):
     wait_for(lambda: len(prometheus.query("up == 1")) == job.nodes, 120)
 
 
+def cpu_seconds(prometheus):
+    return Metrics.fetch(prometheus.url).value("process_cpu_seconds_total")
+
+
 def time_rules(prometheus, title, seconds):
-    taken, deadline = {}, time.monotonic() + seconds
+    taken, deadline, cpu_before = {}, time.monotonic() + seconds, cpu_seconds(prometheus)
     while time.monotonic() < deadline:
         time.sleep(2)
         for group in prometheus.get("rules")["groups"]:
@@ -68,8 +72,7 @@ def time_rules(prometheus, title, seconds):
     for (name, interval), times in sorted(taken.items()):
         usual, longest = statistics.median(times.values()), max(times.values())
         print(f"  {name}: {usual:.2f} s, {usual / interval:.1%} of its {interval} s; at most {longest / interval:.1%}")
-    cores = sum(statistics.median(times.values()) / interval for (_, interval), times in taken.items())
-    print(f"  All groups together: {cores:.2f} of a core", flush=True)
+    print(f"  Prometheus, scraping included: {(cpu_seconds(prometheus) - cpu_before) / seconds:.2f} cores", flush=True)
 
 
 def time_dashboards(prometheus):

@@ -34,7 +34,16 @@ _RANK = """
     pause()
 """
 _RISING = ("_total", "_bucket", "_count", "_sum", "training_step", "training_collective_sequence")
-_NOISY = ("training_loss", "training_gradient_norm", "_per_second", "_ratio", "_celsius", "_watts")
+_NOISY = (
+    "training_loss",
+    "training_gradient_norm",
+    "_per_second",
+    "_ratio",
+    "_celsius",
+    "_watts",
+    "allocated_bytes",
+    "usage_bytes",
+)
 
 
 def real_series(processes, environment):

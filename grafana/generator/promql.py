@@ -67,10 +67,10 @@ def not_finite(expression: str) -> str:
     return f"{expression} * 0 != 0"
 
 
-def host_memory_used(seconds: int = 0) -> str:
+def host_memory_used() -> str:
     """The working set without its file cache, which the kernel drops before it kills anything."""
-    usage = ago("training_host_memory_usage_bytes", seconds)
-    return join("or", join("-", usage, ago("training_host_memory_active_cache_bytes", seconds)), usage)
+    usage = "training_host_memory_usage_bytes"
+    return join("or", join("-", usage, "training_host_memory_active_cache_bytes"), usage)
 
 
 def _has_operator(expression: str) -> bool:

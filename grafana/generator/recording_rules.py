@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from grafana.generator.alerts.rule import Group
-from grafana.generator.promql import RANK, RUN, call, host_memory_used, join, not_finite, per_run, while_running
+from grafana.generator.promql import RANK, RUN, call, host_memory_used, join, not_finite, per_run
+
+_ENDED = "otel_train:ended"
+
+
+def _unless_ended(expression: str) -> str:
+    """Few ranks have ended, so leaving those out costs half as much as joining with all that run."""
+    return join(f"unless on ({RANK})", expression, _ENDED)
 
 
 def _latest(expression: str) -> str:
@@ -14,7 +21,7 @@ def _latest(expression: str) -> str:
 
 def _of_running(metric: str, aggregates: str, *labels: str) -> dict[str, str]:
     return {
-        f"run:{metric}:{aggregate}": per_run(aggregate, while_running(metric), *labels)
+        f"run:{metric}:{aggregate}": per_run(aggregate, _unless_ended(metric), *labels)
         for aggregate in aggregates.split()
     }
 
@@ -22,7 +29,7 @@ def _of_running(metric: str, aggregates: str, *labels: str) -> dict[str, str]:
 _NONFINITE = join(
     f"or on ({RANK})",
     "training_last_nonfinite_timestamp_seconds > time() - 60",
-    while_running(not_finite('training_loss{phase="train"}')),
+    _unless_ended(not_finite('training_loss{phase="train"}')),
 )
 
 
@@ -38,15 +45,26 @@ def _goodput() -> str:
     return join(f"and on ({RUN})", share, 'run:training_rank_state:sum{state="running"} > 0')
 
 
+def _top(count: int, expression: str) -> str:
+    return call(f"topk by ({RUN}) ", count, _unless_ended(expression))
+
+
+def seconds_per_step(matchers: str) -> str:
+    seconds = call("sum without (section) ", f"rate(training_section_time_seconds_total{{{matchers}}}[5m])")
+    return join(f"/ on ({RANK}) group_left ()", seconds, 'rate(training_steps_total{phase="train"}[5m]) > 0')
+
+
 def _mean_step() -> str:
     seconds, steps = (per_run("sum", f"rate(training_step_duration_seconds_{part}[2m])") for part in ("sum", "count"))
     return join("/", seconds, join(">", steps, 0))
 
 
 _STATES = {
+    _ENDED: 'training_rank_state{state="running"} == 0',
     "run:training_rank_state:sum": per_run("sum", _latest("training_rank_state"), "state"),
     "run:training_step:max": per_run("max", _latest("training_step")),
     "run:training_last_nonfinite_timestamp_seconds:max": per_run("max", "training_last_nonfinite_timestamp_seconds"),
+    "run:training_start_timestamp_seconds:max": per_run("max", "training_start_timestamp_seconds"),
     "run:training_nonfinite_ranks:count": per_run("count", _NONFINITE),
     **_of_running("training_stage", "sum", "stage"),
 }
@@ -57,15 +75,16 @@ _TIME = {
     ),
     "run:training_eta_seconds:max": per_run(
         "max",
-        while_running(join("or", "training_eta_seconds", "training_stage_eta_seconds unless training_progress_ratio")),
+        _unless_ended(join("or", "training_eta_seconds", "training_stage_eta_seconds unless training_progress_ratio")),
     ),
-    "run:training_start_timestamp_seconds:max": per_run("max", "training_start_timestamp_seconds"),
     "run:training_stage_time_seconds:avg_rate2m": per_run(
-        "avg", while_running("rate(training_stage_time_seconds_total[2m])"), "stage"
+        "avg", _unless_ended("rate(training_stage_time_seconds_total[2m])"), "stage"
     ),
     "run:training_section_time_seconds:avg_rate2m": per_run(
-        "avg", while_running("rate(training_section_time_seconds_total[2m])"), "section"
+        "avg", _unless_ended("rate(training_section_time_seconds_total[2m])"), "section"
     ),
+    "otel_train:longest_data_waits": _top(3, "rate(training_data_wait_seconds_sum[5m])"),
+    "otel_train:slowest_ranks": _top(10, seconds_per_step('section=~"data|compute"')),
     "run:training_last_checkpoint_timestamp_seconds:max": per_run("max", "training_last_checkpoint_timestamp_seconds"),
     "run:training_step_duration_seconds:mean2m": _mean_step(),
     "run:training_goodput:ratio1h": _goodput(),
@@ -84,16 +103,17 @@ _LEARNING = {
 }
 
 _MEMORY = {
+    "otel_train:fullest_gpus": _top(3, "training_gpu_memory_allocated_peak_bytes / training_gpu_memory_limit_bytes"),
     **_of_running("training_gpu_memory_allocated_bytes", "max"),
     **_of_running("training_gpu_memory_allocated_peak_bytes", "max"),
     **_of_running("training_gpu_memory_reserved_bytes", "max"),
     **_of_running("training_gpu_memory_reserved_peak_bytes", "max"),
     **_of_running("training_gpu_memory_limit_bytes", "min"),
     "run:training_gpu_memory_headroom_ratio:min": per_run(
-        "min", while_running("1 - training_gpu_memory_allocated_peak_bytes / training_gpu_memory_limit_bytes")
+        "min", _unless_ended("1 - training_gpu_memory_allocated_peak_bytes / training_gpu_memory_limit_bytes")
     ),
     "run:training_host_memory_headroom_ratio:min": per_run(
-        "min", while_running(join("-", 1, join("/", host_memory_used(), "training_host_memory_limit_bytes")))
+        "min", _unless_ended(join("-", 1, join("/", host_memory_used(), "training_host_memory_limit_bytes")))
     ),
 }
 
@@ -104,9 +124,9 @@ _HISTOGRAMS = {
 }
 
 BY_GROUP = {
-    Group("run-states", 15): _STATES,
-    Group("run-time", 30): _TIME,
+    Group("run-states", 30): _STATES,
+    Group("run-time", 60): _TIME,
     Group("run-learning", 30): _LEARNING,
-    Group("run-memory", 30): _MEMORY,
-    Group("run-histograms", 30): _HISTOGRAMS,
+    Group("run-memory", 60): _MEMORY,
+    Group("run-histograms", 60): _HISTOGRAMS,
 }

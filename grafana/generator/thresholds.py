@@ -9,13 +9,12 @@ MINUTE = 60
 # Each alert's runbook_url is this with an anchor. Set it to where your people can read that page.
 RUNBOOK_URL = "docs/runbook.md"
 
-# How often rules are evaluated: for NaN and death; for stalls, lost ranks and host memory; for what a NaN or a death
-# shows only later; for trends; and for those that take many minutes to show.
+# How often rules are evaluated, from those for a NaN or a death to those for what takes half an hour to show.
 EVENT_INTERVAL = 5
 STATE_INTERVAL = 10
-AFTERMATH_INTERVAL = 15
 TREND_INTERVAL = 30
 SLOW_INTERVAL = 60
+SLOWEST_INTERVAL = 120
 
 # A NaN, a failure or a loss of contact alerts for this long, even if the rank restarts or its pod is deleted.
 EVENT_MEMORY = 10 * MINUTE

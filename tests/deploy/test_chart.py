@@ -69,7 +69,7 @@ def test_the_component_keeps_a_jobs_own_containers_and_comes_last(tmp_path):
 def test_with_grafana_as_the_engine_prometheus_only_records():
     objects = render("alerts.engine=grafana", "grafana.dataSourceUid=mimir", "alerts.runbookUrl=https://example.com/r")
 
-    recording = [group for group in GROUPS if all(rule.get("record", "").startswith("run:") for rule in group["rules"])]
+    recording = [group for group in GROUPS if any(rule.get("record", "").startswith("run:") for rule in group["rules"])]
     assert only(objects, "PrometheusRule")["spec"]["groups"] == recording != []
     (text,) = loaded_by_grafana(objects, "grafana_alert").values()
     rules = [rule for group in yaml.safe_load(text)["groups"] for rule in group["rules"]]

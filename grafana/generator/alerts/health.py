@@ -11,7 +11,7 @@ RULES = (
         name="TrainingExporterDegraded",
         severity=WARNING,
         query=join("or", highest(while_running("otel_train_probe_success == 0")), "otel_train_files_skipped > 0"),
-        group=Group("exporters", limits.TREND_INTERVAL),
+        group=Group("exporters", limits.SLOW_INTERVAL),
         hold=limits.DEGRADED_HOLD,
         summary="{{ if $labels.probe }}" + WHO + " gets no answer from its {{ $labels.probe }} probe"
         "{{ else }}The exporter on {{ $labels.instance }} skips rank files: {{ $labels.reason }}{{ end }}",

@@ -6,7 +6,7 @@ from grafana.generator import thresholds as limits
 from grafana.generator.alerts.rule import Group, Part
 from grafana.generator.promql import RUN, join, over, per_run
 
-_COUNTS = Group("counts", limits.AFTERMATH_INTERVAL)
+_COUNTS = Group("counts", limits.TREND_INTERVAL)
 
 
 def last(selector: str) -> str:

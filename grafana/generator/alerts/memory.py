@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from grafana.generator import thresholds as limits
 from grafana.generator.alerts.rule import CRITICAL, WARNING, WHO, Alert, Group, Part
 from grafana.generator.promql import RANK, ago, call, highest, host_memory_used, join, over, while_running
@@ -16,18 +14,18 @@ _ALLOCATED = "training_gpu_memory_allocated_bytes"
 _PEAK = "training_gpu_memory_allocated_peak_bytes"
 _GPU_LIMIT = "training_gpu_memory_limit_bytes"
 _HOST_LIMIT = "training_host_memory_limit_bytes"
-
-_PEAK_SHARE = f"{_PEAK} / ({_GPU_LIMIT} > 0)"
-_HOST_SHARE = join("/", host_memory_used(), f"{_HOST_LIMIT} > 0")
-_AT_HOST_LIMIT = Part("at_host_limit", join(">", _HOST_SHARE, limits.HOST_AT_LIMIT), _HOST_NOW)
+_WINDOW = limits.GROWTH_WINDOW
 
 
-def _reaches(level: str, growing: Callable[[int], str], limit: str, horizon: int) -> str:
-    """`growing(seconds ago)` rose in each window, fast enough to take `level` past the limit. One jump does not."""
-    window = limits.GROWTH_WINDOW
-    rises = (join("-", growing(n * window), growing((n + 1) * window)) for n in range(limits.GROWTH_WINDOWS))
-    projections = (join("+", level, join("*", f"{horizon / window:g}", rise)) for rise in rises)
-    return join("and", *(join(">", projection, limit) for projection in projections))
+def _growth(topic: str, now: str, before: str, room: str, group: Group) -> tuple[Part, Part]:
+    """The second part has the seconds until there is no room, if memory rose in each window: one jump is no leak."""
+    rise = Part(f"{topic}_rise", join(">", join("-", now, before), 0), group)
+    slowest = rise.name
+    for window in range(1, limits.GROWTH_WINDOWS):
+        earlier = ago(rise.name, window * _WINDOW)
+        slowest = join("or", join("<", slowest, earlier), join("and", earlier, slowest))
+    seconds = join("*", _WINDOW, join("/", room, slowest))
+    return rise, Part(f"{topic}_seconds_left", join("<", seconds, limits.GROWTH_HORIZON), group)
 
 
 def _worst(share: str, at_risk: str, blame: str) -> str:
@@ -36,56 +34,53 @@ def _worst(share: str, at_risk: str, blame: str) -> str:
     return join("and", share, highest(candidates))
 
 
-def _gpu_growth(horizon: int) -> str:
-    def floor(seconds: int) -> str:
-        return over("min_over_time", _ALLOCATED, limits.GROWTH_WINDOW, seconds)
-
+def _gpu_rules() -> tuple[tuple[Part, ...], dict[str, str]]:
+    of_peak = _growth("gpu_peak", _PEAK, ago(_PEAK, _WINDOW), f"{_GPU_LIMIT} - {_PEAK}", _GPUS)
     # An early spike keeps the peak flat, so a leak must also be looked for below it.
-    recent_high = over("max_over_time", _ALLOCATED, limits.GROWTH_WINDOW)
-    return join(
-        "or",
-        _reaches(_PEAK, lambda seconds: ago(_PEAK, seconds), _GPU_LIMIT, horizon),
-        _reaches(recent_high, floor, _GPU_LIMIT, horizon),
-    )
-
-
-def _gpu_queries() -> dict[str, str]:
-    near = f"{_PEAK_SHARE} > {limits.GPU_NEAR_LIMIT}"
-    retries, retries_before = (
-        over("increase", "training_gpu_allocation_retries_total", limits.RETRY_WINDOW, offset) + " > 0"
-        for offset in (0, limits.RETRY_WINDOW)
-    )
+    floor, floor_before = (over("min_over_time", _ALLOCATED, _WINDOW, offset) for offset in (0, _WINDOW))
+    room = join("-", _GPU_LIMIT, over("max_over_time", _ALLOCATED, _WINDOW))
+    of_floor = _growth("gpu_floor", floor, floor_before, room, _GPUS)
+    left = of_peak[1].name, of_floor[1].name
+    share = Part("gpu_peak_share", f"{_PEAK} / ({_GPU_LIMIT} > 0)", _GPUS)
+    near = Part("gpu_near_limit", f"{share.name} > {limits.GPU_NEAR_LIMIT}", _GPUS)
+    retried = over("increase", "training_gpu_allocation_retries_total", limits.RETRY_WINDOW) + " > 0"
+    retries = Part("gpu_retries", retried, _GPUS)
     # The limit can also come to the peak, as when another process takes memory.
-    old_peak, old_limit = (ago(metric, limits.MEMORY_SETTLES) for metric in (_PEAK, _GPU_LIMIT))
-    settled = join("and", f"{_PEAK} == {old_peak}", f"{old_peak} / {old_limit} > {limits.GPU_NEAR_LIMIT}")
+    settled = join("and", f"{_PEAK} == {ago(_PEAK, limits.MEMORY_SETTLES)}", ago(near.name, limits.MEMORY_SETTLES))
     warning = join(
         "or",
-        join("unless", near, settled),
+        join("unless", near.name, settled),
         f"{_ALLOCATED} / {_GPU_LIMIT} > {limits.GPU_NEAR_LIMIT}",
-        join("and", near, retries),
+        join("and", near.name, retries.name),
         over("increase", "training_gpu_ooms_total", limits.EVENT_MEMORY) + " > 0",
-        _gpu_growth(limits.GROWTH_HORIZON),
+        *left,
     )
-    critical = join("or", join("and", near, retries, retries_before), _gpu_growth(limits.GPU_CRITICAL_HORIZON))
-    return {WARNING: _worst(_PEAK_SHARE, warning, _PEAK_SHARE), CRITICAL: _worst(_PEAK_SHARE, critical, _PEAK_SHARE)}
-
-
-def _host_queries() -> dict[str, str]:
-    growth = join("-", host_memory_used(), host_memory_used(limits.MEMORY_SETTLES))
-    settled = join("<", growth, f"{limits.HOST_NOISE} * {_HOST_LIMIT}")
-    warning = join(
+    critical = join(
         "or",
-        join("unless", join(">", _HOST_SHARE, limits.HOST_NEAR_LIMIT), settled),
-        _reaches(host_memory_used(), host_memory_used, _HOST_LIMIT, limits.GROWTH_HORIZON),
+        join("and", near.name, retries.name, ago(retries.name, limits.RETRY_WINDOW)),
+        *(f"{seconds} < {limits.GPU_CRITICAL_HORIZON}" for seconds in left),
     )
+    queries = {WARNING: _worst(share.name, warning, share.name), CRITICAL: _worst(share.name, critical, share.name)}
+    return (*of_peak, *of_floor, share, near, retries), queries
+
+
+def _host_rules() -> tuple[tuple[Part, ...], dict[str, str]]:
+    used = Part("host_used_bytes", host_memory_used(), _HOST_GROWTH)
+    rise, left = _growth("host", used.name, ago(used.name, _WINDOW), f"{_HOST_LIMIT} - {used.name}", _HOST_GROWTH)
+    share = f"{used.name} / ({_HOST_LIMIT} > 0)"
+    settled = f"{used.name} - {ago(used.name, limits.MEMORY_SETTLES)} < {limits.HOST_NOISE} * {_HOST_LIMIT}"
+    warning = join("or", join("unless", f"{share} > {limits.HOST_NEAR_LIMIT}", settled), left.name)
     # Ranks share a cgroup, so the one to name is the one with the largest process.
-    resident = over("max_over_time", "training_host_memory_resident_bytes", limits.GROWTH_WINDOW)
+    resident = over("max_over_time", "training_host_memory_resident_bytes", _WINDOW)
     blame = join(f"or on ({RANK})", f"{resident} / {_HOST_LIMIT}", f"0 * {_HOST_LIMIT}")
-    at_limit = _AT_HOST_LIMIT.name
-    return {WARNING: _worst(_HOST_SHARE, warning, blame), CRITICAL: _worst(at_limit, at_limit, blame)}
+    share_now = join("/", host_memory_used(), f"{_HOST_LIMIT} > 0")
+    full = Part("at_host_limit", join(">", share_now, limits.HOST_AT_LIMIT), _HOST_NOW)
+    size = join(f"or on ({RANK})", join("/", resident, _HOST_LIMIT), f"0 * {full.name}")
+    queries = {WARNING: _worst(share, warning, blame), CRITICAL: _worst(full.name, full.name, size)}
+    return (used, rise, left, full), queries
 
 
-_GPU, _HOST = _gpu_queries(), _host_queries()
+(_GPU_PARTS, _GPU), (_HOST_PARTS, _HOST) = _gpu_rules(), _host_rules()
 _GPU_FACTS = (
     "Its peak on {{ with $labels.gpu }}GPU {{ . }} of {{ end }}{{ $labels.instance }} is "
     "{{ $value | humanizePercentage }} of the limit."
@@ -96,7 +91,8 @@ _HOST_FACTS = (
 )
 
 RULES: tuple[Alert | Part, ...] = (
-    _AT_HOST_LIMIT,
+    *_GPU_PARTS,
+    *_HOST_PARTS,
     Alert(
         name="TrainingGpuOomRisk",
         severity=WARNING,

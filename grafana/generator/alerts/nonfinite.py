@@ -20,8 +20,8 @@ from grafana.generator.promql import (
 )
 
 _LOSSES = Group("losses", limits.EVENT_INTERVAL)
-_ENDINGS = Group("losses-that-end-jobs", limits.EVENT_INTERVAL)
-_LASTING = Group("lasting-losses", limits.AFTERMATH_INTERVAL)
+_ENDINGS = Group("losses-that-end-jobs", limits.STATE_INTERVAL)
+_LASTING = Group("lasting-losses", limits.TREND_INTERVAL)
 
 _WHEN = "training_last_nonfinite_timestamp_seconds"
 _INCIDENT = Incident("nonfinite_loss", _WHEN, "training_nonfinite_losses_total", _LOSSES)

@@ -7,9 +7,10 @@ from grafana.generator.alerts.rule import CRITICAL, WARNING, Alert, Group, Part
 from grafana.generator.promql import RANK, RUN, RUNNING, call, join, lowest, over, per_run, while_running
 
 _STALLS = Group("stalls", limits.STATE_INTERVAL)
-_LONG_STALLS = Group("long-stalls", limits.TREND_INTERVAL)
+_LONG_STALLS = Group("long-stalls", limits.SLOW_INTERVAL)
 # No stall limit is under a minute, by which time these have been scraped and recorded.
 _EVIDENCE = Group("stall-evidence", limits.TREND_INTERVAL)
+_COLLECTIVES = Group("collectives", limits.TREND_INTERVAL)
 
 _PROGRESS = "training_last_progress_timestamp_seconds"
 _HEARTBEAT = "training_heartbeat_timestamp_seconds"
@@ -51,7 +52,7 @@ def _ended() -> str:
     return join(f"unless on ({RUN}, rank)", ended, RUNNING)
 
 
-_BEHIND = Part("behind", _behind(), _EVIDENCE)
+_BEHIND = Part("behind", _behind(), _COLLECTIVES)
 _ENDED = Part("ended_at", _ended(), _EVIDENCE)
 # Some scripts record steps on rank 0 alone.
 _ONLOOKERS = Part("onlookers", join(f"and on ({RUN})", _STARTING, while_running(_HAS_TRAINED)), _EVIDENCE)

@@ -7,7 +7,7 @@ from grafana.generator.alerts.rule import WARNING, WHO, Alert, Group, Part
 from grafana.generator.promql import RANK, RUN, ago, call, duration, highest, join, over, per_run, while_running
 
 _QUICK = Group("stragglers", limits.TREND_INTERVAL)
-_SLOW = Group("stragglers-of-slow-steps", limits.SLOW_INTERVAL)
+_SLOW = Group("stragglers-of-slow-steps", limits.SLOWEST_INTERVAL)
 
 _SECTIONS = "training_section_time_seconds_total"
 _STEPS = 'training_steps_total{phase="train"}'

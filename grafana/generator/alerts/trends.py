@@ -18,7 +18,7 @@ from grafana.generator.promql import (
     while_running,
 )
 
-_SLOW = Group("trends", limits.SLOW_INTERVAL)
+_SLOW = Group("trends", limits.SLOWEST_INTERVAL)
 
 _START = "training_start_timestamp_seconds"
 # Rates and training_loss_max cover up to a minute, so the past must end that much before the present begins.
@@ -89,7 +89,7 @@ RULES = (
         name="TrainingLossSpike",
         severity=WARNING,
         query=_loss_spike(),
-        group=Group("spikes", limits.TREND_INTERVAL),
+        group=Group("spikes", limits.SLOW_INTERVAL),
         summary=WHO + ' had a loss spike to {{ $value | printf "%.4g" }}',
         description=f"That is far above every loss of the {duration(limits.SPIKE_PAST)} before, on any rank.",
     ),

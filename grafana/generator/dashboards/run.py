@@ -8,7 +8,7 @@ from grafana.generator.dashboards import panels
 from grafana.generator.dashboards.board import THIS_RUN, link_to, marks, new_dashboard
 from grafana.generator.dashboards.panels import DASHED, LIMIT, TROUBLE, Series, colour, graph, number
 from grafana.generator.dashboards.tables import Label, Value, firing_alerts, table
-from grafana.generator.promql import while_running
+from grafana.generator.recording_rules import seconds_per_step
 
 _TRAIN = 'phase="train"'
 _TO_RANK = {"links": link_to("rank", run="run", run_id="run_id", rank="__data.fields.Rank")}
@@ -37,14 +37,12 @@ def _extreme_ranks() -> list[Label | Value]:
     def of_ranks(name: str, *matchers: str) -> str:
         return f"training_{name}{{{', '.join((THIS_RUN, *matchers))}}}"
 
-    wait = f"rate({of_ranks('data_wait_seconds_sum')}[5m])"
-    fullness = f"{of_ranks('gpu_memory_allocated_peak_bytes')} / {of_ranks('gpu_memory_limit_bytes')}"
     ended = of_ranks("rank_state", 'state=~"failed|killed"') + " == 1"
     reasons = {
         "failed or killed": f"topk(5, {ended})",
         "first NaN or Inf": f"bottomk(3, {of_ranks('nonfinite_onset_step')})",
-        "longest wait for data": f"topk(3, {while_running(wait)})",
-        "fullest GPU": f"topk(3, {while_running(fullness)})",
+        "longest wait for data": f"otel_train:longest_data_waits{{{THIS_RUN}}}",
+        "fullest GPU": f"otel_train:fullest_gpus{{{THIS_RUN}}}",
     }
     ranks = "\nor ".join(f'label_replace({query}, "why", "{why}", "", "")' for why, query in reasons.items())
     return [
@@ -56,19 +54,17 @@ def _extreme_ranks() -> list[Label | Value]:
 
 
 def _slowest_ranks() -> list[Label | Value]:
-    def per_step(sections: str) -> str:
-        seconds = f'rate(training_section_time_seconds_total{{{THIS_RUN}, section=~"{sections}"}}[5m])'
-        steps = f"rate(training_steps_total{{{THIS_RUN}, {_TRAIN}}}[5m]) > 0"
-        return f"sum by (instance, rank, group) ({seconds})\n/ on (instance, rank) group_left () ({steps})"
+    def of_slowest(seconds: str) -> str:
+        return f"sum by (instance, rank, group) (({seconds})\nand {slowest})"
 
-    slowest = f"topk(10, {per_step('data|compute')})"
+    slowest = f"otel_train:slowest_ranks{{{THIS_RUN}}}"
     return [
         Label("Rank", "rank", _TO_RANK),
         Label("Group", "group"),
         Label("Exporter", "instance"),
-        Value("Own time", slowest, {"unit": "s"}),
+        Value("Own time", f"sum by (instance, rank, group) ({slowest})", {"unit": "s"}),
         *(
-            Value(name.title(), f"({per_step(name)})\nand {slowest}", {"unit": "s"})
+            Value(name.title(), of_slowest(seconds_per_step(f'{THIS_RUN}, section="{name}"')), {"unit": "s"})
             for name in ("data", "compute", "sync")
         ),
     ]

@@ -62,7 +62,7 @@ groups:
 - orgId: 1
   name: otel-train-lasting-losses
   folder: Training
-  interval: 20s
+  interval: 30s
   rules:
   - uid: otel-train-gradientsnotfinite-critical
     title: TrainingGradientsNotFinite
@@ -649,7 +649,7 @@ groups:
 - orgId: 1
   name: otel-train-long-stalls
   folder: Training
-  interval: 30s
+  interval: 1m
   rules:
   - uid: otel-train-stalled-critical
     title: TrainingStalled (critical)
@@ -1409,76 +1409,6 @@ groups:
       description: It takes {{ .Values.A.Value | humanizePercentage }} of each step longer than its peers, which wait for it. It is on {{ .Labels.instance }}.
       runbook_url: docs/runbook.md#trainingstraggler
 - orgId: 1
-  name: otel-train-host-memory
-  folder: Training
-  interval: 10s
-  rules:
-  - uid: otel-train-hostoomrisk-critical
-    title: TrainingHostOomRisk (critical)
-    condition: B
-    data:
-    - refId: A
-      datasourceUid: prometheus
-      relativeTimeRange:
-        from: 600
-        to: 0
-      model:
-        refId: A
-        expr: |-
-          (
-            (
-              (
-                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-                or training_host_memory_usage_bytes
-              )
-              / (training_host_memory_limit_bytes > 0)
-            )
-            > 0.95
-          )
-          and topk by (run, run_id) (
-            1,
-            (
-              floor(
-                20
-                * (
-                  (max_over_time(training_host_memory_resident_bytes[5m]) / training_host_memory_limit_bytes)
-                  or on (instance, run, run_id, rank) (0 * training_host_memory_limit_bytes)
-                )
-              )
-              and (
-            (
-              (
-                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-                or training_host_memory_usage_bytes
-              )
-              / (training_host_memory_limit_bytes > 0)
-            )
-            > 0.95
-          )
-            )
-            and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
-          )
-        instant: true
-        range: false
-    - refId: B
-      datasourceUid: __expr__
-      relativeTimeRange:
-        from: 600
-        to: 0
-      model:
-        refId: B
-        type: math
-        expression: 1 + 0 * $A
-    for: 20s
-    noDataState: OK
-    execErrState: Error
-    labels:
-      severity: critical
-    annotations:
-      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) is at its host memory limit
-      description: On {{ .Labels.instance }}, {{ .Values.A.Value | humanizePercentage }} of the limit is in use, not counting file cache. This rank is among the largest processes under that limit.
-      runbook_url: docs/runbook.md#traininghostoomrisk
-- orgId: 1
   name: otel-train-gpu-memory
   folder: Training
   interval: 1m
@@ -1502,98 +1432,125 @@ groups:
               floor(20 * (training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0)))
               and (
                 (
-                  (training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0) > 0.9)
+                  ((training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0)) > 0.9)
                   unless (
                     (training_gpu_memory_allocated_peak_bytes == training_gpu_memory_allocated_peak_bytes offset 30m)
-                    and (
-                      training_gpu_memory_allocated_peak_bytes offset 30m / training_gpu_memory_limit_bytes offset 30m > 0.9
-                    )
+                    and last_over_time(((training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0)) > 0.9)[1s:1s] offset 30m)
                   )
                 )
                 or (training_gpu_memory_allocated_bytes / training_gpu_memory_limit_bytes > 0.9)
-                or (
-                  (training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0) > 0.9)
-                  and (increase(training_gpu_allocation_retries_total[5m]) > 0)
-                )
+                or (((training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0)) > 0.9) and (increase(training_gpu_allocation_retries_total[5m]) > 0))
                 or (increase(training_gpu_ooms_total[10m]) > 0)
                 or (
+            (
+              300
+              * (
+                (training_gpu_memory_limit_bytes - training_gpu_memory_allocated_peak_bytes)
+                / (
                   (
                     (
-                      (
-                        training_gpu_memory_allocated_peak_bytes
-                        + (6 * (training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m))
-                      )
-                      > training_gpu_memory_limit_bytes
+                      (((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0) < last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 5m))
+                      or (last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 5m) and ((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0))
                     )
-                    and (
-                      (
-                        training_gpu_memory_allocated_peak_bytes
-                        + (
-                          6
-                          * (
-                            training_gpu_memory_allocated_peak_bytes offset 5m
-                            - training_gpu_memory_allocated_peak_bytes offset 10m
-                          )
-                        )
-                      )
-                      > training_gpu_memory_limit_bytes
-                    )
-                    and (
-                      (
-                        training_gpu_memory_allocated_peak_bytes
-                        + (
-                          6
-                          * (
-                            training_gpu_memory_allocated_peak_bytes offset 10m
-                            - training_gpu_memory_allocated_peak_bytes offset 15m
-                          )
-                        )
-                      )
-                      > training_gpu_memory_limit_bytes
-                    )
+                    < last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 10m)
                   )
                   or (
-                    (
-                      (
-                        max_over_time(training_gpu_memory_allocated_bytes[5m])
-                        + (
-                          6
-                          * (
-                            min_over_time(training_gpu_memory_allocated_bytes[5m])
-                            - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
-                          )
-                        )
-                      )
-                      > training_gpu_memory_limit_bytes
-                    )
+                    last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 10m)
                     and (
-                      (
-                        max_over_time(training_gpu_memory_allocated_bytes[5m])
-                        + (
-                          6
-                          * (
-                            min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
-                            - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 10m)
-                          )
-                        )
-                      )
-                      > training_gpu_memory_limit_bytes
-                    )
-                    and (
-                      (
-                        max_over_time(training_gpu_memory_allocated_bytes[5m])
-                        + (
-                          6
-                          * (
-                            min_over_time(training_gpu_memory_allocated_bytes[5m] offset 10m)
-                            - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 15m)
-                          )
-                        )
-                      )
-                      > training_gpu_memory_limit_bytes
+                      (((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0) < last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 5m))
+                      or (last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 5m) and ((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0))
                     )
                   )
                 )
+              )
+            )
+            < 1800
+          )
+                or (
+            (
+              300
+              * (
+                (training_gpu_memory_limit_bytes - max_over_time(training_gpu_memory_allocated_bytes[5m]))
+                / (
+                  (
+                    (
+                      ((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            ) < last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 5m))
+                      or (last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 5m) and (
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            ))
+                    )
+                    < last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 10m)
+                  )
+                  or (
+                    last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 10m)
+                    and (
+                      ((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            ) < last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 5m))
+                      or (last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 5m) and (
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            ))
+                    )
+                  )
+                )
+              )
+            )
+            < 1800
+          )
               )
             )
             and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
@@ -1636,89 +1593,117 @@ groups:
             (
               floor(20 * (training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0)))
               and (
-                (
-                  (training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0) > 0.9)
-                  and (increase(training_gpu_allocation_retries_total[5m]) > 0)
-                  and (increase(training_gpu_allocation_retries_total[5m] offset 5m) > 0)
-                )
-                or (
+                (((training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0)) > 0.9) and (increase(training_gpu_allocation_retries_total[5m]) > 0) and last_over_time((increase(training_gpu_allocation_retries_total[5m]) > 0)[1s:1s] offset 5m))
+                or ((
+            (
+              300
+              * (
+                (training_gpu_memory_limit_bytes - training_gpu_memory_allocated_peak_bytes)
+                / (
                   (
                     (
-                      (
-                        training_gpu_memory_allocated_peak_bytes
-                        + (2 * (training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m))
-                      )
-                      > training_gpu_memory_limit_bytes
+                      (((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0) < last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 5m))
+                      or (last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 5m) and ((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0))
                     )
-                    and (
-                      (
-                        training_gpu_memory_allocated_peak_bytes
-                        + (
-                          2
-                          * (
-                            training_gpu_memory_allocated_peak_bytes offset 5m
-                            - training_gpu_memory_allocated_peak_bytes offset 10m
-                          )
-                        )
-                      )
-                      > training_gpu_memory_limit_bytes
-                    )
-                    and (
-                      (
-                        training_gpu_memory_allocated_peak_bytes
-                        + (
-                          2
-                          * (
-                            training_gpu_memory_allocated_peak_bytes offset 10m
-                            - training_gpu_memory_allocated_peak_bytes offset 15m
-                          )
-                        )
-                      )
-                      > training_gpu_memory_limit_bytes
-                    )
+                    < last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 10m)
                   )
                   or (
-                    (
-                      (
-                        max_over_time(training_gpu_memory_allocated_bytes[5m])
-                        + (
-                          2
-                          * (
-                            min_over_time(training_gpu_memory_allocated_bytes[5m])
-                            - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
-                          )
-                        )
-                      )
-                      > training_gpu_memory_limit_bytes
-                    )
+                    last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 10m)
                     and (
-                      (
-                        max_over_time(training_gpu_memory_allocated_bytes[5m])
-                        + (
-                          2
-                          * (
-                            min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
-                            - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 10m)
-                          )
-                        )
-                      )
-                      > training_gpu_memory_limit_bytes
-                    )
-                    and (
-                      (
-                        max_over_time(training_gpu_memory_allocated_bytes[5m])
-                        + (
-                          2
-                          * (
-                            min_over_time(training_gpu_memory_allocated_bytes[5m] offset 10m)
-                            - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 15m)
-                          )
-                        )
-                      )
-                      > training_gpu_memory_limit_bytes
+                      (((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0) < last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 5m))
+                      or (last_over_time(((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0)[1s:1s] offset 5m) and ((training_gpu_memory_allocated_peak_bytes - training_gpu_memory_allocated_peak_bytes offset 5m) > 0))
                     )
                   )
                 )
+              )
+            )
+            < 1800
+          ) < 600)
+                or ((
+            (
+              300
+              * (
+                (training_gpu_memory_limit_bytes - max_over_time(training_gpu_memory_allocated_bytes[5m]))
+                / (
+                  (
+                    (
+                      ((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            ) < last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 5m))
+                      or (last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 5m) and (
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            ))
+                    )
+                    < last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 10m)
+                  )
+                  or (
+                    last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 10m)
+                    and (
+                      ((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            ) < last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 5m))
+                      or (last_over_time((
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            )[1s:1s] offset 5m) and (
+              (
+                min_over_time(training_gpu_memory_allocated_bytes[5m])
+                - min_over_time(training_gpu_memory_allocated_bytes[5m] offset 5m)
+              )
+              > 0
+            ))
+                    )
+                  )
+                )
+              )
+            )
+            < 1800
+          ) < 600)
               )
             )
             and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
@@ -1760,13 +1745,10 @@ groups:
       model:
         refId: A
         expr: |-
-          (
-            (
-              (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-              or training_host_memory_usage_bytes
-            )
-            / (training_host_memory_limit_bytes > 0)
-          )
+          ((
+            (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+            or training_host_memory_usage_bytes
+          ) / (training_host_memory_limit_bytes > 0))
           and topk by (run, run_id) (
             1,
             (
@@ -1779,98 +1761,128 @@ groups:
               )
               and (
                 (
-                  (
-                    (
-                      (
-                        (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-                        or training_host_memory_usage_bytes
-                      )
-                      / (training_host_memory_limit_bytes > 0)
-                    )
-                    > 0.9
-                  )
+                  ((
+            (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+            or training_host_memory_usage_bytes
+          ) / (training_host_memory_limit_bytes > 0) > 0.9)
                   unless (
                     (
-                      (
-                        (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-                        or training_host_memory_usage_bytes
-                      )
-                      - (
-                        (training_host_memory_usage_bytes offset 30m - training_host_memory_active_cache_bytes offset 30m)
-                        or training_host_memory_usage_bytes offset 30m
-                      )
-                    )
-                    < (0.01 * training_host_memory_limit_bytes)
+            (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+            or training_host_memory_usage_bytes
+          ) - last_over_time((
+            (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+            or training_host_memory_usage_bytes
+          )[1s:1s] offset 30m) < 0.01 * training_host_memory_limit_bytes
                   )
                 )
                 or (
+            (
+              300
+              * (
+                (training_host_memory_limit_bytes - (
+              (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+              or training_host_memory_usage_bytes
+            ))
+                / (
                   (
                     (
-                      (
-                        (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-                        or training_host_memory_usage_bytes
-                      )
-                      + (
-                        6
-                        * (
-                          (
-                            (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-                            or training_host_memory_usage_bytes
-                          )
-                          - (
-                            (training_host_memory_usage_bytes offset 5m - training_host_memory_active_cache_bytes offset 5m)
-                            or training_host_memory_usage_bytes offset 5m
-                          )
-                        )
-                      )
+                      ((
+              ((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              ) - last_over_time((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )[1s:1s] offset 5m)) > 0
+            ) < last_over_time((
+              ((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              ) - last_over_time((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )[1s:1s] offset 5m)) > 0
+            )[1s:1s] offset 5m))
+                      or (last_over_time((
+              ((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              ) - last_over_time((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )[1s:1s] offset 5m)) > 0
+            )[1s:1s] offset 5m) and (
+              ((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              ) - last_over_time((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )[1s:1s] offset 5m)) > 0
+            ))
                     )
-                    > training_host_memory_limit_bytes
+                    < last_over_time((
+              ((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              ) - last_over_time((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )[1s:1s] offset 5m)) > 0
+            )[1s:1s] offset 10m)
                   )
-                  and (
-                    (
-                      (
-                        (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-                        or training_host_memory_usage_bytes
-                      )
-                      + (
-                        6
-                        * (
-                          (
-                            (training_host_memory_usage_bytes offset 5m - training_host_memory_active_cache_bytes offset 5m)
-                            or training_host_memory_usage_bytes offset 5m
-                          )
-                          - (
-                            (training_host_memory_usage_bytes offset 10m - training_host_memory_active_cache_bytes offset 10m)
-                            or training_host_memory_usage_bytes offset 10m
-                          )
-                        )
-                      )
+                  or (
+                    last_over_time((
+              ((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              ) - last_over_time((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )[1s:1s] offset 5m)) > 0
+            )[1s:1s] offset 10m)
+                    and (
+                      ((
+              ((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              ) - last_over_time((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )[1s:1s] offset 5m)) > 0
+            ) < last_over_time((
+              ((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              ) - last_over_time((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )[1s:1s] offset 5m)) > 0
+            )[1s:1s] offset 5m))
+                      or (last_over_time((
+              ((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              ) - last_over_time((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )[1s:1s] offset 5m)) > 0
+            )[1s:1s] offset 5m) and (
+              ((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              ) - last_over_time((
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )[1s:1s] offset 5m)) > 0
+            ))
                     )
-                    > training_host_memory_limit_bytes
-                  )
-                  and (
-                    (
-                      (
-                        (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-                        or training_host_memory_usage_bytes
-                      )
-                      + (
-                        6
-                        * (
-                          (
-                            (training_host_memory_usage_bytes offset 10m - training_host_memory_active_cache_bytes offset 10m)
-                            or training_host_memory_usage_bytes offset 10m
-                          )
-                          - (
-                            (training_host_memory_usage_bytes offset 15m - training_host_memory_active_cache_bytes offset 15m)
-                            or training_host_memory_usage_bytes offset 15m
-                          )
-                        )
-                      )
-                    )
-                    > training_host_memory_limit_bytes
                   )
                 )
+              )
+            )
+            < 1800
+          )
               )
             )
             and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
@@ -1896,9 +1908,88 @@ groups:
       description: On {{ .Labels.instance }}, {{ .Values.A.Value | humanizePercentage }} of the limit is in use, not counting file cache. This rank is among the largest processes under that limit.
       runbook_url: docs/runbook.md#traininghostoomrisk
 - orgId: 1
+  name: otel-train-host-memory
+  folder: Training
+  interval: 10s
+  rules:
+  - uid: otel-train-hostoomrisk-critical
+    title: TrainingHostOomRisk (critical)
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |-
+          (
+            (
+              (
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )
+              / (training_host_memory_limit_bytes > 0)
+            )
+            > 0.95
+          )
+          and topk by (run, run_id) (
+            1,
+            (
+              floor(
+                20
+                * (
+                  (max_over_time(training_host_memory_resident_bytes[5m]) / training_host_memory_limit_bytes)
+                  or on (instance, run, run_id, rank) (0 * (
+            (
+              (
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )
+              / (training_host_memory_limit_bytes > 0)
+            )
+            > 0.95
+          ))
+                )
+              )
+              and (
+            (
+              (
+                (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
+                or training_host_memory_usage_bytes
+              )
+              / (training_host_memory_limit_bytes > 0)
+            )
+            > 0.95
+          )
+            )
+            and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
+          )
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: 1 + 0 * $A
+    for: 20s
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: critical
+    annotations:
+      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) is at its host memory limit
+      description: On {{ .Labels.instance }}, {{ .Values.A.Value | humanizePercentage }} of the limit is in use, not counting file cache. This rank is among the largest processes under that limit.
+      runbook_url: docs/runbook.md#traininghostoomrisk
+- orgId: 1
   name: otel-train-spikes
   folder: Training
-  interval: 30s
+  interval: 1m
   rules:
   - uid: otel-train-lossspike-warning
     title: TrainingLossSpike
@@ -1979,7 +2070,7 @@ groups:
 - orgId: 1
   name: otel-train-trends
   folder: Training
-  interval: 1m
+  interval: 2m
   rules:
   - uid: otel-train-throughputdrop-warning
     title: TrainingThroughputDrop
@@ -2180,7 +2271,7 @@ groups:
 - orgId: 1
   name: otel-train-exporters
   folder: Training
-  interval: 30s
+  interval: 1m
   rules:
   - uid: otel-train-exporterdegraded-warning
     title: TrainingExporterDegraded
