@@ -4,8 +4,6 @@ The Prometheus name follows from the first three. Rates and ratios carry their s
 unit, because the Python and Go translators disagree on what `{token}/s` and `1` add.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 GAUGE, COUNTER, HISTOGRAM = "gauge", "counter", "histogram"

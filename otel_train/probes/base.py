@@ -1,7 +1,5 @@
 """What every probe looks like. A probe raises when it fails; whoever runs it isolates and reports that."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 

@@ -1,7 +1,5 @@
 """Host memory as the kernel's OOM killer sees it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What an exception says about how a rank ended."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import NamedTuple

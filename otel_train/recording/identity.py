@@ -1,7 +1,5 @@
 """Who this process is: a run's name and id, on which all nodes agree, and a rank."""
 
-from __future__ import annotations
-
 import os
 import sys
 from typing import NamedTuple

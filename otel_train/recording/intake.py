@@ -3,8 +3,6 @@
 Calls are applied whole and in order, so a step's tokens stay with its duration however far the host runs ahead.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

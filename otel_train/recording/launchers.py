@@ -1,7 +1,5 @@
 """What each launcher tells a process about its place in the job."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys
@@ -9,10 +7,11 @@ from typing import NamedTuple
 
 from otel_train.settings import variable
 
-_LOOPBACK = re.compile(r"localhost|127\.[\d.]+|\[?::1\]?|0\.0\.0\.0")
-_KUBEFLOW_LEADER = re.compile(r"([a-z0-9-]+?)-(master-0|worker-0|node-0-0)([.:].*)?")
+# Not compiled, which would lengthen every start.
+_LOOPBACK = r"localhost|127\.[\d.]+|\[?::1\]?|0\.0\.0\.0"
+_KUBEFLOW_LEADER = r"([a-z0-9-]+?)-(master-0|worker-0|node-0-0)([.:].*)?"
 # Slurm's names for jobs that were given none.
-_UNNAMED_SLURM_JOB = re.compile(r"(ba|z)?sh|interactive|wrap|sbatch|torchrun|python[\d.]*")
+_UNNAMED_SLURM_JOB = r"(ba|z)?sh|interactive|wrap|sbatch|torchrun|python[\d.]*"
 
 
 class Placement(NamedTuple):
@@ -72,10 +71,10 @@ def is_helper_process() -> bool:
 
 def scheduler_job_name() -> str | None:
     slurm = variable("SLURM_JOB_NAME")
-    if slurm and not _UNNAMED_SLURM_JOB.fullmatch(slurm):
+    if slurm and not re.fullmatch(_UNNAMED_SLURM_JOB, slurm):
         return slurm
     leader = variable("PET_RDZV_ENDPOINT") or variable("PET_MASTER_ADDR") or variable("MASTER_ADDR")
-    match = _KUBEFLOW_LEADER.fullmatch(leader or "")
+    match = leader and re.fullmatch(_KUBEFLOW_LEADER, leader)
     return match[1] if match else None
 
 
@@ -109,7 +108,7 @@ def job_fingerprint(placement: Placement) -> str | None:
 
 def _meeting_point(host: str, port: str | None = None) -> str:
     # Every machine has a localhost, and the other nodes know this one by its name.
-    return f"{os.uname().nodename if _LOOPBACK.fullmatch(host) else host}:{port}"
+    return f"{os.uname().nodename if re.fullmatch(_LOOPBACK, host) else host}:{port}"
 
 
 def _single_node_launch() -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
+import re
 from collections.abc import Mapping
 
 from otel_train import catalog, settings
@@ -86,7 +87,7 @@ def labels(given: object) -> dict[str, str]:
 
 
 def _label_name(name: object) -> str:
-    if not isinstance(name, str) or not LABEL_NAME.fullmatch(name) or len(name) > MAX_NAME_LENGTH:
+    if not isinstance(name, str) or not re.fullmatch(LABEL_NAME, name) or len(name) > MAX_NAME_LENGTH:
         raise ValueError(
             f"The label name {name!r} is invalid. Use ASCII letters, digits and underscores, and start with a letter."
         )

@@ -1,7 +1,5 @@
 """The series of one phase: its steps, loss, tokens, samples and named values."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

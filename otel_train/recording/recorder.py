@@ -1,7 +1,5 @@
 """Stores steps and named values, once they are plain floats."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Progress through the current stage, for work that is not steps."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -3,8 +3,6 @@
 These serve `summary()` and the progress line. The exported rates are recent ones, and the reader derives them.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 
@@ -23,7 +21,7 @@ class Rates(NamedTuple):
     tokens: dict[str, float]  # by stream; a plain count has the empty name
 
     @classmethod
-    def between(cls, start: Totals, end: Totals, extra_seconds: float = 0.0) -> Rates:
+    def between(cls, start: Totals, end: Totals, extra_seconds: float = 0.0) -> "Rates":
         seconds = end.seconds - start.seconds
         per_second = 1 / (seconds + extra_seconds) if seconds > 0 else 0.0
         return cls(

@@ -1,7 +1,5 @@
 """Values on their way from a device to the host. Starting a transfer and asking after it never wait."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The two clocks that ranks and readers share, as a value that tests can replace."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from typing import NamedTuple

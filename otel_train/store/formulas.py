@@ -3,8 +3,6 @@
 "Recent" values rest on windows. A window is two adjacent slots, for the current interval and the one before.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

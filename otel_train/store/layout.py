@@ -4,8 +4,6 @@ A header, then an array of doubles (slots) that the rank overwrites in place, th
 what the slots mean.
 """
 
-from __future__ import annotations
-
 import json
 import struct
 import zlib

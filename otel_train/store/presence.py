@@ -5,8 +5,6 @@ holds a `flock` on `exporter.lock`, which the rank takes and hands down, so that
 it. That exporter has no terminal, and reports to the ranks through `exporter.json`.
 """
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os

@@ -1,7 +1,5 @@
 """Reads one rank file into a snapshot. Uses `pread`, since a mapped file that is truncated raises SIGBUS."""
 
-from __future__ import annotations
-
 import os
 import struct
 import time

@@ -1,7 +1,5 @@
 """The records in which a rank file describes itself, and the checks that keep a bad one out of a scrape."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re
@@ -11,8 +9,8 @@ from otel_train import catalog
 from otel_train.catalog import Metric
 from otel_train.store.layout import DamagedFileError, Labels, RankKey, decode_record, encode_record
 
-LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
-_METRIC_NAME = re.compile(r"(training|otel_train)(\.[a-z][a-z0-9_]*)+")
+LABEL_NAME = r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*"
+_METRIC_NAME = r"(training|otel_train)(\.[a-z][a-z0-9_]*)+"
 
 
 class Attempt(NamedTuple):
@@ -60,7 +58,7 @@ def _attempt(record: dict[str, Any]) -> Attempt:
 def _metric(record: dict[str, Any]) -> Metric | None:
     if record["kind"] not in (catalog.GAUGE, catalog.COUNTER, catalog.HISTOGRAM):
         return None
-    _require(_METRIC_NAME.fullmatch(record["name"]), "a metric's name is invalid")
+    _require(re.fullmatch(_METRIC_NAME, record["name"]), "a metric's name is invalid")
     bounds = tuple(map(float, record.get("bounds", ())))
     _require(all(map(math.isfinite, bounds)) and list(bounds) == sorted(set(bounds)), "bounds are invalid")
     return Metric(
@@ -76,7 +74,7 @@ def _metric(record: dict[str, Any]) -> Metric | None:
 def _series(record: dict[str, Any]) -> Series:
     labels = tuple(sorted((name, _text(text)) for name, text in record["labels"].items()))
     for name, _ in labels:
-        _require(LABEL_NAME.fullmatch(name) and name not in (*catalog.RANK_LABELS, "le"), "a label is invalid")
+        _require(re.fullmatch(LABEL_NAME, name) and name not in (*catalog.RANK_LABELS, "le"), "a label is invalid")
     return Series(_text(record["metric"]), labels, _text(record["formula"]), tuple(map(int, record["slots"])))
 
 

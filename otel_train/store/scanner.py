@@ -1,7 +1,5 @@
 """Reads all ranks of a state directory, skips the files it cannot use, and applies retention."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import threading

@@ -1,7 +1,5 @@
 """A stalled rank's Python stack: a line that says whom to signal for it, then frames as faulthandler writes them."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -15,7 +13,7 @@ SIGNAL = signal.SIGRTMAX - 3
 SILENCE_SECONDS = 20.0
 MAX_FRAMES = 100
 
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_FRAME = r'(?m)^  File "(.*)", line (\d+) in (.*)$'
 
 
 class Header(NamedTuple):
@@ -49,7 +47,7 @@ def read_stack(directory: StateDirectory, stem: str, since: float) -> tuple[Fram
     _, found, frames = text.rpartition(f"hread 0x{header.training_thread:016x}")
     if not found or status.st_mtime < since:
         return ()
-    own = _FRAME.findall(frames.partition("\n\n")[0])
+    own = re.findall(_FRAME, frames.partition("\n\n")[0])
     return tuple(Frame(file, int(line), function) for file, line, function in own[:MAX_FRAMES])
 
 
