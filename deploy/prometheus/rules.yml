@@ -25,8 +25,8 @@ groups:
             last_over_time(training_last_nonfinite_timestamp_seconds[10m])
             >= on (run, run_id) group_left () (
               (
-                (otel_train:latest_nonfinite_loss > time() - 600)
-                or (otel_train:latest_nonfinite_loss and on (run, run_id) otel_train:counted_nonfinite_loss)
+                ((otel_train:latest_nonfinite_loss and last_over_time(otel_train:latest_nonfinite_loss[12s])) > time() - 600)
+                or ((otel_train:latest_nonfinite_loss and last_over_time(otel_train:latest_nonfinite_loss[12s])) and on (run, run_id) (otel_train:counted_nonfinite_loss and last_over_time(otel_train:counted_nonfinite_loss[75s])))
               )
               - 300
             )
@@ -34,12 +34,22 @@ groups:
         )
       )
   - alert: TrainingLossNotFinite
-    expr: otel_train:first_nonfinite_step
+    expr: (otel_train:first_nonfinite_step and last_over_time(otel_train:first_nonfinite_step[12s]))
     labels:
       severity: warning
     annotations:
       summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) had a NaN or infinite loss{{ if ge $value 0.0 }} at step {{ $value | printf "%.0f" }}{{ end }}
       description: No other rank had one at an earlier step. This alert ends 10m after the run's last such loss.
+      runbook_url: docs/runbook.md#traininglossnotfinite
+  - alert: TrainingLossNotFinite
+    expr: |-
+      (otel_train:first_nonfinite_step and last_over_time(otel_train:first_nonfinite_step[12s]))
+      and on (run, run_id) ((otel_train:nonfinite_persists and last_over_time(otel_train:nonfinite_persists[75s])) or (otel_train:nonfinite_ended_the_job and last_over_time(otel_train:nonfinite_ended_the_job[25s])))
+    labels:
+      severity: critical
+    annotations:
+      summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) had a NaN or infinite loss{{ if ge $value 0.0 }} at step {{ $value | printf "%.0f" }}{{ end }}, and the run has not recovered
+      description: The loss stays non-finite, or the job ended on it. Checkpoints from after that step are suspect.
       runbook_url: docs/runbook.md#traininglossnotfinite
 - name: otel-train-lasting-losses
   interval: 30s
@@ -58,6 +68,24 @@ groups:
           and (min_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
           and (max_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
           and (increase(training_nonfinite_losses_total{phase!="eval"}[10m]) >= 2)
+        )
+      )
+- name: otel-train-endings-and-gradients
+  interval: 10s
+  rules:
+  - record: otel_train:nonfinite_ended_the_job
+    expr: |-
+      count by (run, run_id) (
+        (last_over_time(training_last_failure_timestamp_seconds{reason="nonfinite"}[10m]) > time() - 600)
+        or (
+          (last_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
+          and on (instance, run, run_id, rank) (
+            (last_over_time(training_rank_state{state=~"failed|killed"}[10m]) == 1)
+            or (
+              (last_over_time(training_rank_state{state="complete"}[10m]) == 1)
+              unless on (instance, run, run_id, rank) (last_over_time(training_progress_ratio[10m]) >= 1)
+            )
+          )
         )
       )
   - alert: TrainingGradientsNotFinite
@@ -92,34 +120,6 @@ groups:
       summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) has gradients that stay NaN or infinite
       description: That has lasted {{ $value | printf "%.0f" }} steps or more, so the run learns nothing. Its trainer may be hiding a NaN loss.
       runbook_url: docs/runbook.md#traininggradientsnotfinite
-- name: otel-train-losses-that-end-jobs
-  interval: 10s
-  rules:
-  - alert: TrainingLossNotFinite
-    expr: |-
-      otel_train:first_nonfinite_step
-      and on (run, run_id) (
-        otel_train:nonfinite_persists
-        or (
-          (last_over_time(training_last_failure_timestamp_seconds{reason="nonfinite"}[10m]) > time() - 600)
-          or (
-            (last_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
-            and on (instance, run, run_id, rank) (
-              (last_over_time(training_rank_state{state=~"failed|killed"}[10m]) == 1)
-              or (
-                (last_over_time(training_rank_state{state="complete"}[10m]) == 1)
-                unless on (instance, run, run_id, rank) (last_over_time(training_progress_ratio[10m]) >= 1)
-              )
-            )
-          )
-        )
-      )
-    labels:
-      severity: critical
-    annotations:
-      summary: Rank {{ $labels.rank }} of {{ $labels.run }} ({{ $labels.run_id }}) had a NaN or infinite loss{{ if ge $value 0.0 }} at step {{ $value | printf "%.0f" }}{{ end }}, and the run has not recovered
-      description: The loss stays non-finite, or the job ended on it. Checkpoints from after that step are suspect.
-      runbook_url: docs/runbook.md#traininglossnotfinite
 - name: otel-train-failures
   interval: 5s
   rules:
@@ -134,8 +134,8 @@ groups:
             last_over_time(training_last_failure_timestamp_seconds[10m])
             >= on (run, run_id) group_left () (
               (
-                (otel_train:latest_failure > time() - 600)
-                or (otel_train:latest_failure and on (run, run_id) otel_train:counted_failure)
+                ((otel_train:latest_failure and last_over_time(otel_train:latest_failure[12s])) > time() - 600)
+                or ((otel_train:latest_failure and last_over_time(otel_train:latest_failure[12s])) and on (run, run_id) (otel_train:counted_failure and last_over_time(otel_train:counted_failure[75s])))
               )
               - 300
             )
@@ -143,12 +143,12 @@ groups:
           >= on (run, run_id) group_left () (
             (
               (
-                (otel_train:latest_failure - 60)
+                ((otel_train:latest_failure and last_over_time(otel_train:latest_failure[12s])) - 60)
                 < max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
               )
               or max by (run, run_id) (last_over_time(training_start_timestamp_seconds[10m]))
             )
-            or (0 * otel_train:latest_failure)
+            or (0 * (otel_train:latest_failure and last_over_time(otel_train:latest_failure[12s])))
           )
         )
         - (
@@ -159,17 +159,17 @@ groups:
   - alert: TrainingRankFailed
     expr: |-
       (
-        otel_train:first_failure
+        (otel_train:first_failure and last_over_time(otel_train:first_failure[12s]))
         * on (instance, run, run_id, rank, reason) group_left (type, message) topk by (run, run_id) (
           1,
-          (training_last_failure_info and on (instance, run, run_id, rank, reason) otel_train:first_failure)
+          (training_last_failure_info and on (instance, run, run_id, rank, reason) (otel_train:first_failure and last_over_time(otel_train:first_failure[12s])))
           or on (run, run_id) (
             last_over_time(training_last_failure_info[10m])
-            and on (instance, run, run_id, rank, reason) otel_train:first_failure
+            and on (instance, run, run_id, rank, reason) (otel_train:first_failure and last_over_time(otel_train:first_failure[12s]))
           )
         )
       )
-      or on (run, run_id) otel_train:first_failure
+      or on (run, run_id) (otel_train:first_failure and last_over_time(otel_train:first_failure[12s]))
     labels:
       severity: critical
     annotations:
@@ -198,10 +198,10 @@ groups:
       )
   - alert: TrainingRankLost
     expr: |-
-      otel_train:missing_for
+      (otel_train:missing_for and last_over_time(otel_train:missing_for[25s]))
       unless on (run, run_id) (
         (last_over_time(training_rank_state{state="complete"}[10m]) == 1)
-        unless on (run, run_id) otel_train:in_contact
+        unless on (run, run_id) (otel_train:in_contact and last_over_time(otel_train:in_contact[25s]))
       )
     for: 20s
     labels:
@@ -211,7 +211,7 @@ groups:
       description: It was running on {{ $labels.instance }} {{ $value | humanizeDuration }} ago. Its node, pod or exporter is gone, or cannot be reached.
       runbook_url: docs/runbook.md#trainingranklost
   - alert: TrainingRankLost
-    expr: otel_train:missing_for and on (run, run_id) otel_train:in_contact
+    expr: (otel_train:missing_for and last_over_time(otel_train:missing_for[25s])) and on (run, run_id) (otel_train:in_contact and last_over_time(otel_train:in_contact[25s]))
     for: 20s
     labels:
       severity: critical
@@ -288,39 +288,39 @@ groups:
       bottomk by (run, run_id) (
         1,
         (
-          label_replace(otel_train:frozen_since, "evidence", "heartbeat", "", "")
-          or label_replace(otel_train:behind + 10000000000000.0, "evidence", "collectives", "", "")
+          label_replace((otel_train:frozen_since and last_over_time(otel_train:frozen_since[25s])), "evidence", "heartbeat", "", "")
+          or label_replace((otel_train:behind and last_over_time(otel_train:behind[75s])) + 10000000000000.0, "evidence", "collectives", "", "")
         )
-        and on (instance, run, run_id, rank) otel_train:quiet_since
+        and on (instance, run, run_id, rank) (otel_train:quiet_since and last_over_time(otel_train:quiet_since[25s]))
       )
       or on (run, run_id) label_replace(
         bottomk by (run, run_id) (
           1,
-          otel_train:ended_at
-          > on (run, run_id) group_left () (min by (run, run_id) (otel_train:quiet_since) - 60)
+          (otel_train:ended_at and last_over_time(otel_train:ended_at[75s]))
+          > on (run, run_id) group_left () (min by (run, run_id) ((otel_train:quiet_since and last_over_time(otel_train:quiet_since[25s]))) - 60)
         ),
         "evidence", "exit", "", ""
       )
-      or on (run, run_id) label_replace(bottomk by (run, run_id) (1, otel_train:quiet_since), "evidence", "silence", "", "")
+      or on (run, run_id) label_replace(bottomk by (run, run_id) (1, (otel_train:quiet_since and last_over_time(otel_train:quiet_since[25s]))), "evidence", "silence", "", "")
   - record: otel_train:overdue_warning
     expr: |-
-      (timestamp(training_last_progress_timestamp_seconds) - otel_train:quiet_since)
+      (timestamp(training_last_progress_timestamp_seconds) - (otel_train:quiet_since and last_over_time(otel_train:quiet_since[25s])))
       > training_stall_limit_seconds
   - alert: TrainingStalled
     expr: |-
-      (0 * otel_train:suspect)
+      (0 * (otel_train:suspect and last_over_time(otel_train:suspect[25s])))
       + on (run, run_id) group_left () (
         (
           max by (run, run_id) (
-            otel_train:overdue_warning unless on (instance, run, run_id, rank) otel_train:onlookers
+            (otel_train:overdue_warning and last_over_time(otel_train:overdue_warning[25s])) unless on (instance, run, run_id, rank) last_over_time(otel_train:onlookers[1m])
           )
           unless group by (run, run_id) (
-            otel_train:busy_warning unless on (instance, run, run_id, rank) otel_train:overdue_warning
+            last_over_time(otel_train:busy_warning[1m]) unless on (instance, run, run_id, rank) (otel_train:overdue_warning and last_over_time(otel_train:overdue_warning[25s]))
           )
         )
         or max by (run, run_id) (
-          (otel_train:overdue_warning and on (instance, run, run_id, rank) otel_train:frozen_since)
-          unless on (instance, run, run_id, rank) otel_train:onlookers
+          ((otel_train:overdue_warning and last_over_time(otel_train:overdue_warning[25s])) and on (instance, run, run_id, rank) (otel_train:frozen_since and last_over_time(otel_train:frozen_since[25s])))
+          unless on (instance, run, run_id, rank) last_over_time(otel_train:onlookers[1m])
         )
       )
     for: 10s
@@ -347,24 +347,24 @@ groups:
     expr: |-
       (
         timestamp(training_last_progress_timestamp_seconds)
-        - (otel_train:quiet_since and (changes(training_last_progress_timestamp_seconds[11m]) == 0))
+        - ((otel_train:quiet_since and last_over_time(otel_train:quiet_since[25s])) and (changes(training_last_progress_timestamp_seconds[11m]) == 0))
       )
       > (training_stall_limit_seconds + 600)
   - alert: TrainingStalled
     expr: |-
-      (0 * otel_train:suspect)
+      (0 * (otel_train:suspect and last_over_time(otel_train:suspect[25s])))
       + on (run, run_id) group_left () (
         (
           max by (run, run_id) (
-            otel_train:overdue_critical unless on (instance, run, run_id, rank) otel_train:onlookers
+            (otel_train:overdue_critical and last_over_time(otel_train:overdue_critical[150s])) unless on (instance, run, run_id, rank) last_over_time(otel_train:onlookers[1m])
           )
           unless group by (run, run_id) (
-            otel_train:busy_critical unless on (instance, run, run_id, rank) otel_train:overdue_critical
+            (otel_train:busy_critical and last_over_time(otel_train:busy_critical[150s])) unless on (instance, run, run_id, rank) (otel_train:overdue_critical and last_over_time(otel_train:overdue_critical[150s]))
           )
         )
         or max by (run, run_id) (
-          (otel_train:overdue_critical and on (instance, run, run_id, rank) otel_train:frozen_since)
-          unless on (instance, run, run_id, rank) otel_train:onlookers
+          ((otel_train:overdue_critical and last_over_time(otel_train:overdue_critical[150s])) and on (instance, run, run_id, rank) (otel_train:frozen_since and last_over_time(otel_train:frozen_since[25s])))
+          unless on (instance, run, run_id, rank) last_over_time(otel_train:onlookers[1m])
         )
       )
     for: 10s
@@ -385,11 +385,11 @@ groups:
     expr: |-
       (
         (
-          otel_train:own_seconds_10m
-          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, otel_train:own_seconds_10m)
+          (otel_train:own_seconds_10m and last_over_time(otel_train:own_seconds_10m[5m]))
+          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (otel_train:own_seconds_10m and last_over_time(otel_train:own_seconds_10m[5m])))
         )
         / (
-          otel_train:own_seconds_10m
+          (otel_train:own_seconds_10m and last_over_time(otel_train:own_seconds_10m[5m]))
           + (
             sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[10m]))
             / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[10m]) >= 5 / 600)
@@ -399,16 +399,16 @@ groups:
       > 0.2
   - record: otel_train:slowest_10m
     expr: |-
-      otel_train:share_lost_10m
+      (otel_train:share_lost_10m and last_over_time(otel_train:share_lost_10m[5m]))
       and topk by (run, run_id) (
         1,
-        floor(10 * (otel_train:share_lost_10m and otel_train:share_lost_10m offset 10m))
+        floor(10 * ((otel_train:share_lost_10m and last_over_time(otel_train:share_lost_10m[5m])) and otel_train:share_lost_10m offset 10m))
         and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
       )
   - record: otel_train:straggler_10m
     expr: |-
       label_replace(
-        otel_train:slowest_10m
+        (otel_train:slowest_10m and last_over_time(otel_train:slowest_10m[5m]))
         and (
           (
             2
@@ -425,18 +425,18 @@ groups:
             )
           )
           > (
-            otel_train:own_seconds_10m
-            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, otel_train:own_seconds_10m)
+            (otel_train:own_seconds_10m and last_over_time(otel_train:own_seconds_10m[5m]))
+            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (otel_train:own_seconds_10m and last_over_time(otel_train:own_seconds_10m[5m])))
           )
         ),
         "section", "data", "", ""
       )
       or on (run, run_id) label_replace(
-        otel_train:slowest_10m
+        (otel_train:slowest_10m and last_over_time(otel_train:slowest_10m[5m]))
         and on (instance, run, run_id, rank) training_section_time_seconds_total{section="data"},
         "section", "compute", "", ""
       )
-      or on (run, run_id) label_replace(otel_train:slowest_10m, "section", "unknown", "", "")
+      or on (run, run_id) label_replace((otel_train:slowest_10m and last_over_time(otel_train:slowest_10m[5m])), "section", "unknown", "", "")
 - name: otel-train-stragglers
   interval: 30s
   rules:
@@ -448,11 +448,11 @@ groups:
     expr: |-
       (
         (
-          otel_train:own_seconds_1m
-          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, otel_train:own_seconds_1m)
+          (otel_train:own_seconds_1m and last_over_time(otel_train:own_seconds_1m[75s]))
+          - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (otel_train:own_seconds_1m and last_over_time(otel_train:own_seconds_1m[75s])))
         )
         / (
-          otel_train:own_seconds_1m
+          (otel_train:own_seconds_1m and last_over_time(otel_train:own_seconds_1m[75s]))
           + (
             sum without (section) (rate(training_section_time_seconds_total{section=~"sync"}[1m]))
             / on (instance, run, run_id, rank) group_left () (rate(training_steps_total{phase="train"}[1m]) >= 5 / 60)
@@ -462,16 +462,16 @@ groups:
       > 0.2
   - record: otel_train:slowest_1m
     expr: |-
-      otel_train:share_lost_1m
+      (otel_train:share_lost_1m and last_over_time(otel_train:share_lost_1m[75s]))
       and topk by (run, run_id) (
         1,
-        floor(10 * (otel_train:share_lost_1m and otel_train:share_lost_1m offset 1m))
+        floor(10 * ((otel_train:share_lost_1m and last_over_time(otel_train:share_lost_1m[75s])) and otel_train:share_lost_1m offset 1m))
         and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
       )
   - record: otel_train:straggler_1m
     expr: |-
       label_replace(
-        otel_train:slowest_1m
+        (otel_train:slowest_1m and last_over_time(otel_train:slowest_1m[75s]))
         and (
           (
             2
@@ -488,23 +488,23 @@ groups:
             )
           )
           > (
-            otel_train:own_seconds_1m
-            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, otel_train:own_seconds_1m)
+            (otel_train:own_seconds_1m and last_over_time(otel_train:own_seconds_1m[75s]))
+            - on (run, run_id, group) group_left () quantile by (run, run_id, group) (0.25, (otel_train:own_seconds_1m and last_over_time(otel_train:own_seconds_1m[75s])))
           )
         ),
         "section", "data", "", ""
       )
       or on (run, run_id) label_replace(
-        otel_train:slowest_1m
+        (otel_train:slowest_1m and last_over_time(otel_train:slowest_1m[75s]))
         and on (instance, run, run_id, rank) training_section_time_seconds_total{section="data"},
         "section", "compute", "", ""
       )
-      or on (run, run_id) label_replace(otel_train:slowest_1m, "section", "unknown", "", "")
+      or on (run, run_id) label_replace((otel_train:slowest_1m and last_over_time(otel_train:slowest_1m[75s])), "section", "unknown", "", "")
   - alert: TrainingStraggler
     expr: |-
-      otel_train:straggler_1m
+      (otel_train:straggler_1m and last_over_time(otel_train:straggler_1m[75s]))
       or on (run, run_id) (
-        otel_train:straggler_10m
+        (otel_train:straggler_10m and last_over_time(otel_train:straggler_10m[5m]))
         unless on (run, run_id) (max by (run, run_id) (increase(training_steps_total{phase="train"}[10m])) > 100)
       )
     labels:
@@ -527,16 +527,16 @@ groups:
           / (
             (
               (
-                (otel_train:gpu_peak_rise < otel_train:gpu_peak_rise offset 5m)
-                or (otel_train:gpu_peak_rise offset 5m and otel_train:gpu_peak_rise)
+                ((otel_train:gpu_peak_rise and last_over_time(otel_train:gpu_peak_rise[150s])) < otel_train:gpu_peak_rise offset 5m)
+                or (otel_train:gpu_peak_rise offset 5m and (otel_train:gpu_peak_rise and last_over_time(otel_train:gpu_peak_rise[150s])))
               )
               < otel_train:gpu_peak_rise offset 10m
             )
             or (
               otel_train:gpu_peak_rise offset 10m
               and (
-                (otel_train:gpu_peak_rise < otel_train:gpu_peak_rise offset 5m)
-                or (otel_train:gpu_peak_rise offset 5m and otel_train:gpu_peak_rise)
+                ((otel_train:gpu_peak_rise and last_over_time(otel_train:gpu_peak_rise[150s])) < otel_train:gpu_peak_rise offset 5m)
+                or (otel_train:gpu_peak_rise offset 5m and (otel_train:gpu_peak_rise and last_over_time(otel_train:gpu_peak_rise[150s])))
               )
             )
           )
@@ -559,16 +559,16 @@ groups:
           / (
             (
               (
-                (otel_train:gpu_floor_rise < otel_train:gpu_floor_rise offset 5m)
-                or (otel_train:gpu_floor_rise offset 5m and otel_train:gpu_floor_rise)
+                ((otel_train:gpu_floor_rise and last_over_time(otel_train:gpu_floor_rise[150s])) < otel_train:gpu_floor_rise offset 5m)
+                or (otel_train:gpu_floor_rise offset 5m and (otel_train:gpu_floor_rise and last_over_time(otel_train:gpu_floor_rise[150s])))
               )
               < otel_train:gpu_floor_rise offset 10m
             )
             or (
               otel_train:gpu_floor_rise offset 10m
               and (
-                (otel_train:gpu_floor_rise < otel_train:gpu_floor_rise offset 5m)
-                or (otel_train:gpu_floor_rise offset 5m and otel_train:gpu_floor_rise)
+                ((otel_train:gpu_floor_rise and last_over_time(otel_train:gpu_floor_rise[150s])) < otel_train:gpu_floor_rise offset 5m)
+                or (otel_train:gpu_floor_rise offset 5m and (otel_train:gpu_floor_rise and last_over_time(otel_train:gpu_floor_rise[150s])))
               )
             )
           )
@@ -578,29 +578,28 @@ groups:
   - record: otel_train:gpu_peak_share
     expr: training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0)
   - record: otel_train:gpu_near_limit
-    expr: otel_train:gpu_peak_share > 0.9
+    expr: (otel_train:gpu_peak_share and last_over_time(otel_train:gpu_peak_share[150s])) > 0.9
   - record: otel_train:gpu_retries
     expr: increase(training_gpu_allocation_retries_total[5m]) > 0
   - alert: TrainingGpuOomRisk
     expr: |-
-      otel_train:gpu_peak_share
+      (otel_train:gpu_peak_share and last_over_time(otel_train:gpu_peak_share[150s]))
       and topk by (run, run_id) (
         1,
         (
-          floor(20 * otel_train:gpu_peak_share)
+          floor(20 * (otel_train:gpu_peak_share and last_over_time(otel_train:gpu_peak_share[150s])))
           and (
             (
-              otel_train:gpu_near_limit
+              (otel_train:gpu_near_limit and last_over_time(otel_train:gpu_near_limit[150s]))
               unless (
-                (training_gpu_memory_allocated_peak_bytes == training_gpu_memory_allocated_peak_bytes offset 30m)
-                and otel_train:gpu_near_limit offset 30m
+                (training_gpu_memory_allocated_peak_bytes == training_gpu_memory_allocated_peak_bytes offset 30m) / training_gpu_memory_limit_bytes offset 30m > 0.9
               )
             )
             or (training_gpu_memory_allocated_bytes / training_gpu_memory_limit_bytes > 0.9)
-            or (otel_train:gpu_near_limit and otel_train:gpu_retries)
+            or ((otel_train:gpu_near_limit and last_over_time(otel_train:gpu_near_limit[150s])) and (otel_train:gpu_retries and last_over_time(otel_train:gpu_retries[150s])))
             or (increase(training_gpu_ooms_total[10m]) > 0)
-            or otel_train:gpu_peak_seconds_left
-            or otel_train:gpu_floor_seconds_left
+            or (otel_train:gpu_peak_seconds_left and last_over_time(otel_train:gpu_peak_seconds_left[150s]))
+            or (otel_train:gpu_floor_seconds_left and last_over_time(otel_train:gpu_floor_seconds_left[150s]))
           )
         )
         and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
@@ -614,15 +613,15 @@ groups:
       runbook_url: docs/runbook.md#traininggpuoomrisk
   - alert: TrainingGpuOomRisk
     expr: |-
-      otel_train:gpu_peak_share
+      (otel_train:gpu_peak_share and last_over_time(otel_train:gpu_peak_share[150s]))
       and topk by (run, run_id) (
         1,
         (
-          floor(20 * otel_train:gpu_peak_share)
+          floor(20 * (otel_train:gpu_peak_share and last_over_time(otel_train:gpu_peak_share[150s])))
           and (
-            (otel_train:gpu_near_limit and otel_train:gpu_retries and otel_train:gpu_retries offset 5m)
-            or (otel_train:gpu_peak_seconds_left < 600)
-            or (otel_train:gpu_floor_seconds_left < 600)
+            ((otel_train:gpu_near_limit and last_over_time(otel_train:gpu_near_limit[150s])) and (otel_train:gpu_retries and last_over_time(otel_train:gpu_retries[150s])) and otel_train:gpu_retries offset 5m)
+            or ((otel_train:gpu_peak_seconds_left and last_over_time(otel_train:gpu_peak_seconds_left[150s])) < 600)
+            or ((otel_train:gpu_floor_seconds_left and last_over_time(otel_train:gpu_floor_seconds_left[150s])) < 600)
           )
         )
         and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
@@ -642,26 +641,26 @@ groups:
       (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
       or training_host_memory_usage_bytes
   - record: otel_train:host_rise
-    expr: (otel_train:host_used_bytes - otel_train:host_used_bytes offset 5m) > 0
+    expr: ((otel_train:host_used_bytes and last_over_time(otel_train:host_used_bytes[150s])) - otel_train:host_used_bytes offset 5m) > 0
   - record: otel_train:host_seconds_left
     expr: |-
       (
         300
         * (
-          (training_host_memory_limit_bytes - otel_train:host_used_bytes)
+          (training_host_memory_limit_bytes - (otel_train:host_used_bytes and last_over_time(otel_train:host_used_bytes[150s])))
           / (
             (
               (
-                (otel_train:host_rise < otel_train:host_rise offset 5m)
-                or (otel_train:host_rise offset 5m and otel_train:host_rise)
+                ((otel_train:host_rise and last_over_time(otel_train:host_rise[150s])) < otel_train:host_rise offset 5m)
+                or (otel_train:host_rise offset 5m and (otel_train:host_rise and last_over_time(otel_train:host_rise[150s])))
               )
               < otel_train:host_rise offset 10m
             )
             or (
               otel_train:host_rise offset 10m
               and (
-                (otel_train:host_rise < otel_train:host_rise offset 5m)
-                or (otel_train:host_rise offset 5m and otel_train:host_rise)
+                ((otel_train:host_rise and last_over_time(otel_train:host_rise[150s])) < otel_train:host_rise offset 5m)
+                or (otel_train:host_rise offset 5m and (otel_train:host_rise and last_over_time(otel_train:host_rise[150s])))
               )
             )
           )
@@ -670,7 +669,7 @@ groups:
       < 1800
   - alert: TrainingHostOomRisk
     expr: |-
-      (otel_train:host_used_bytes / (training_host_memory_limit_bytes > 0))
+      ((otel_train:host_used_bytes and last_over_time(otel_train:host_used_bytes[150s])) / (training_host_memory_limit_bytes > 0))
       and topk by (run, run_id) (
         1,
         (
@@ -683,12 +682,19 @@ groups:
           )
           and (
             (
-              (otel_train:host_used_bytes / (training_host_memory_limit_bytes > 0) > 0.9)
+              ((otel_train:host_used_bytes and last_over_time(otel_train:host_used_bytes[150s])) / (training_host_memory_limit_bytes > 0) > 0.9)
               unless (
-                otel_train:host_used_bytes - otel_train:host_used_bytes offset 30m < 0.01 * training_host_memory_limit_bytes
+                (
+                  (otel_train:host_used_bytes and last_over_time(otel_train:host_used_bytes[150s]))
+                  - (
+                    (training_host_memory_usage_bytes offset 30m - training_host_memory_active_cache_bytes offset 30m)
+                    or training_host_memory_usage_bytes offset 30m
+                  )
+                )
+                < (0.01 * training_host_memory_limit_bytes)
               )
             )
-            or otel_train:host_seconds_left
+            or (otel_train:host_seconds_left and last_over_time(otel_train:host_seconds_left[150s]))
           )
         )
         and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
@@ -715,7 +721,7 @@ groups:
       > 0.95
   - alert: TrainingHostOomRisk
     expr: |-
-      otel_train:at_host_limit
+      (otel_train:at_host_limit and last_over_time(otel_train:at_host_limit[25s]))
       and topk by (run, run_id) (
         1,
         (
@@ -723,10 +729,10 @@ groups:
             20
             * (
               (max_over_time(training_host_memory_resident_bytes[5m]) / training_host_memory_limit_bytes)
-              or on (instance, run, run_id, rank) (0 * otel_train:at_host_limit)
+              or on (instance, run, run_id, rank) (0 * (otel_train:at_host_limit and last_over_time(otel_train:at_host_limit[25s])))
             )
           )
-          and otel_train:at_host_limit
+          and (otel_train:at_host_limit and last_over_time(otel_train:at_host_limit[25s]))
         )
         and on (instance, run, run_id, rank) (training_rank_state{state="running"} == 1)
       )

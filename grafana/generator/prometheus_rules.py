@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from grafana.generator import recording_rules
-from grafana.generator.alerts import BY_GROUP
+from grafana.generator.alerts import BY_GROUP, PARTS
 from grafana.generator.alerts.rule import Alert, Part
-from grafana.generator.promql import duration
+from grafana.generator.promql import duration, over
 
 
 def rule_file() -> dict[str, Any]:
@@ -23,13 +24,27 @@ def rule_file() -> dict[str, Any]:
 
 
 def _rule(rule: Alert | Part) -> dict[str, Any]:
-    return {"record": rule.name, "expr": rule.query} if isinstance(rule, Part) else _alert_rule(rule)
+    return {"record": rule.name, "expr": _of_recent_parts(rule.query)} if isinstance(rule, Part) else _alert_rule(rule)
+
+
+def _of_recent_parts(query: str) -> str:
+    """What a part held when Prometheus stopped is never marked stale, and would count for 5 minutes more."""
+    parts = {part.name: part for part in PARTS}
+
+    def recent(mention: re.Match[str]) -> str:
+        part = parts[mention[0]]
+        if part.lingers:
+            return over("last_over_time", part.name, 2 * part.group.interval)
+        age = 5 * part.group.interval // 2  # allows for one missed evaluation
+        return f"({part.name} and {over('last_over_time', part.name, age)})"
+
+    return re.sub(r"otel_train:\w+\b(?! offset)", recent, query)
 
 
 def _alert_rule(alert: Alert) -> dict[str, Any]:
     return {
         "alert": alert.name,
-        "expr": alert.query,
+        "expr": _of_recent_parts(alert.query),
         **({"for": duration(alert.hold)} if alert.hold else {}),
         "labels": {"severity": alert.severity},
         "annotations": alert.annotations,

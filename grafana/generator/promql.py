@@ -67,10 +67,10 @@ def not_finite(expression: str) -> str:
     return f"{expression} * 0 != 0"
 
 
-def host_memory_used() -> str:
+def host_memory_used(offset: int = 0) -> str:
     """The working set without its file cache, which the kernel drops before it kills anything."""
-    usage = "training_host_memory_usage_bytes"
-    return join("or", join("-", usage, "training_host_memory_active_cache_bytes"), usage)
+    usage = ago("training_host_memory_usage_bytes", offset)
+    return join("or", join("-", usage, ago("training_host_memory_active_cache_bytes", offset)), usage)
 
 
 def _has_operator(expression: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from otel_train import catalog
@@ -15,7 +15,8 @@ MAX_GROUPS = 12
 class Collectives:
     """Read from the background thread, as the training thread is the one that is stuck."""
 
-    def __init__(self) -> None:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
         self.labels = {"probe": "collectives"}
         self._names: set[str] = set()
 
@@ -41,3 +42,5 @@ class Collectives:
                     continue  # a backend that does not count
                 self._names.add(name)
                 yield Reading(catalog.COLLECTIVE_SEQUENCE, sequence, (("group", name),), lasting=True)
+            else:
+                self._warn(f"Collectives are counted for {MAX_GROUPS} process groups at most, and this rank has more.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +21,7 @@ class GpuWatch:
         self, probes: ProbeRunner, sole_rank: bool, monotonic: Callable[[], float], on_peak: Callable[[float], None]
     ) -> None:
         self._on_peak = on_peak
-        self._peaks: list[float | None] = []
+        self._peaks: list[float] = []
         self._probes = probes
         self._sole_rank = sole_rank
         self._monotonic = monotonic
@@ -39,9 +40,8 @@ class GpuWatch:
         self._probes.run(task, _PATIENCE_SECONDS)
 
     def _watch_device(self, gpu: Gpu) -> None:
-        self._peaks.append(peak_flops(gpu.model))
-        if all(self._peaks):
-            self._on_peak(sum(filter(None, self._peaks)))
+        self._peaks.append(peak_flops(gpu.model) or math.inf)  # one unknown GPU makes the sum unknown
+        self._on_peak(sum(self._peaks))
         # ROCm builds of torch answer as `cuda` too, and have no NVML.
         if not getattr(getattr(sys.modules["torch"], "version", None), "hip", None):
             for probe in nvml_probes(gpu):

@@ -112,7 +112,7 @@ class Rank:
     def _start(self, heartbeat: Heartbeat) -> None:
         try:
             self.probes.run(self.probes.add(HostMemory()))
-            self.probes.add(Collectives())
+            self.probes.add(Collectives(self.warnings.once))
             heartbeat.start()
             self.look_around(self._clock.monotonic())
         except Exception as error:

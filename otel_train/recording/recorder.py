@@ -179,6 +179,8 @@ class Recorder:
         """What a framework or the device tells later. The user's own figures for FLOPs come first."""
         writer, given = self._writer, self._options
         flops_per_token, peak_flops = given.flops_per_token or flops_per_token, given.peak_flops or peak_flops
+        if peak_flops == math.inf and self.has_mfu:
+            peak_flops = None  # a series cannot be withdrawn, and would fall to 0
         self._flops = flops_per_token or self._flops[0], peak_flops or self._flops[1]
         self.seconds_per_token_at_peak = self._flops[0] / self._flops[1] if self._flops[1] else 0.0
         if total_steps:

@@ -134,6 +134,15 @@ def test_one_failed_scrape_is_silent(cluster):
     cluster.assert_alerts(LOST, {time: [] for time in range(30, 80, 5)})
 
 
+def test_what_prometheus_held_when_it_stopped_does_not_page(cluster):
+    ranks = cluster.job()
+    cluster.train(ranks, 20)
+    cluster.leave_behind("otel_train:missing_for", 15, instance="b", **ranks[1].labels)
+    cluster.train(ranks, 2 * MINUTE)
+
+    cluster.assert_alerts(LOST, {time: [] for time in range(45, 140, 5)})
+
+
 def test_a_rank_that_moved_is_no_longer_lost_nor_after_it_has_finished(cluster):
     ranks = cluster.job()
     cluster.train(ranks, 20)

@@ -158,6 +158,15 @@ def test_steps_recorded_on_rank_0_alone_are_silent(cluster):
     cluster.assert_silent()
 
 
+def test_a_failed_scrape_of_rank_0_does_not_make_its_onlookers_stalled(cluster):
+    rank = cluster.job()[0]
+    for second in cluster.seconds(35 * MINUTE, every=5):
+        rank.step()
+        cluster.unreachable = {"a"} if 0 <= second - 33 * MINUTE < 30 else set()
+
+    cluster.assert_alerts(NAME, {33 * MINUTE + second: [] for second in range(0, 60, 5)})
+
+
 def test_in_a_chain_of_groups_the_rank_that_waits_for_nobody_is_named(cluster):
     ranks = [*cluster.job(), cluster.start(2)]
     cluster.train(ranks, 20)

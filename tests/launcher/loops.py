@@ -95,6 +95,42 @@ def scaled_then_divided_and_clipped_too_early():
     return scaled(divide=2, unscale=False)
 
 
+def scaled_then_divided_in_place():
+    model, optimizer = setup()
+    scaler, loss = torch.amp.GradScaler("cpu"), loss_of(model, next(iter(loader())))
+    scaled = scaler.scale(loss)
+    scaled /= 4
+    scaled.backward()
+    scaler.step(optimizer)
+    return model, {"loss": loss.item() / 4}
+
+
+def scaled_after_an_adversarial_evaluation():
+    model, optimizer = setup()
+    scaler, batch = torch.amp.GradScaler("cpu"), next(iter(loader()))
+    update(model, optimizer, batch)
+    loss_of(model.eval(), batch).backward()
+    loss = loss_of(model.train(), batch)
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    return model, {"loss": loss.item(), "steps_total phase=train": 2}
+
+
+def exit_that_is_caught(factor=1.0):
+    model, optimizer = setup()
+    loss = loss_of(model, next(iter(loader()))) * factor
+    loss.backward()
+    with contextlib.suppress(SystemExit):
+        sys.exit(1)
+    optimizer.step()
+    figures = {"loss": loss.item()} if loss.isfinite() else {"nonfinite_losses_total": 1}
+    return model, {"steps_total": 1, **figures}
+
+
+def exit_that_is_caught_after_a_nan():
+    return exit_that_is_caught(math.nan)
+
+
 def subclass_and_second_optimizer():
     class Mine(torch.optim.SGD):
         def step(self):
@@ -260,8 +296,9 @@ def tokens():
     return model, {"tokens_total": 30 + 32, "samples_total": 10}
 
 
-def evaluated(model_says=True, no_grad_outside=True):
+def evaluated(model_says=True, no_grad_outside=True, wrap=lambda model: model):
     model, optimizer = setup()
+    model = wrap(model)
     training, held_out = loader(), loader(20)
     for _ in range(2):
         model.train()
@@ -278,6 +315,18 @@ def evaluated(model_says=True, no_grad_outside=True):
     torch.save(model.state_dict(), os.devnull)
     seen = {"stage_time_seconds_total stage=evaluating": ">0.25", "last_checkpoint_timestamp_seconds": ">0"}
     return model, {"steps_total phase=train": 2 * STEPS, "samples_total phase=train": 46, **seen}
+
+
+def evaluated_and_compiled():
+    class WithoutLength(nn.Module):
+        def __init__(self, layers):
+            super().__init__()
+            self.layers = layers
+
+        def forward(self, inputs):
+            return self.layers(inputs)
+
+    return evaluated(wrap=lambda model: torch.compile(WithoutLength(model), backend="eager"))
 
 
 def evaluated_with_eval_alone():

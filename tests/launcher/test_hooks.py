@@ -18,6 +18,8 @@ NAMES = (
     *("evaluated_with_no_grad_alone", "evaluated_with_no_sign", "frozen_teacher", "compiled"),
     *("compiled_in_whole_graphs", "compiled_update", "updates_skipped_for_nan", "optimizers_that_clear_in_turn"),
     *("adversarial_evaluation", "update_that_raises", "tried_out_first", "pickled_and_scripted"),
+    *("scaled_then_divided_in_place", "scaled_after_an_adversarial_evaluation", "evaluated_and_compiled"),
+    *("exit_that_is_caught", "exit_that_is_caught_after_a_nan"),
 )
 
 

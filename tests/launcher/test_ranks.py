@@ -56,6 +56,12 @@ def test_a_nan_that_ends_the_script_is_counted_once_wherever_the_check_is(proces
     assert scrape().summary(*expected) == expected
 
 
+def test_a_placeholder_is_no_nonfinite_loss(processes, scrape):
+    processes.launch(f"{TRAIN}\n    train()\n    loss = math.inf\n    open('/no/such/file')").finish(1)
+
+    assert scrape().summary("nonfinite_losses_total") == {"nonfinite_losses_total": 0}
+
+
 def test_a_command_that_dies_after_its_rank_is_complete_has_failed(processes, scrape):
     script = processes.unmodified(f"{TRAIN}\n    train()")
     processes.otel_train("run", "sh", "-c", f"{sys.executable} {script}; kill -9 $$").finish(-9)

@@ -6,9 +6,10 @@ import types
 
 import pytest
 
+from otel_train.probes.collectives import Collectives
 from otel_train.probes.peak_flops import peak_flops
 from otel_train.recording import sync_watch
-from tests.support.fake_torch import GB
+from tests.support.fake_torch import GB, Device, uuid_of
 from tests.support.system import ROOT
 
 SLOWDOWN, STEPS, MEASURED = 0.1, 12, 10
@@ -128,3 +129,33 @@ def test_mfu_needs_only_the_models_flops_on_a_known_device(
         run.step(tokens=1000)
 
     assert scrape().value("training_mfu_ratio") == (mfu and pytest.approx(mfu))
+
+
+@pytest.mark.parametrize(("second", "mfu"), [("NVIDIA A100-SXM4-80GB", 0.25), ("Fake GPU", None)])
+def test_the_mfu_of_a_rank_with_two_gpus_needs_both_peaks(start_run, clock, scrape, use_fake_torch, second, mfu):
+    cuda = use_fake_torch(Device(GB, uuid_of(0)), Device(GB, uuid_of(1))).cuda
+    names = ("NVIDIA A100-SXM4-80GB", second)
+    cuda.get_device_properties = lambda index: types.SimpleNamespace(name=names[index], total_memory=GB, uuid="")
+    for index in (1, 0):
+        cuda.set_device(index).use(GB)
+    run = start_run(flops_per_token=156e9)
+    for _ in range(5):
+        clock.advance(1)
+        run.step(tokens=1000)
+
+    assert scrape().value("training_mfu_ratio") == (mfu and pytest.approx(mfu))
+
+
+def test_process_groups_past_the_limit_are_warned_about(monkeypatch):
+    def group(name):
+        return type("Group", (), {"group_name": name, "_get_sequence_number_for_group": lambda _: 1})()
+
+    world = types.SimpleNamespace(pg_group_ranks={group(number): [0, 1] for number in range(12)})
+    distributed = types.SimpleNamespace(
+        group=types.SimpleNamespace(WORLD=group("")), distributed_c10d=types.SimpleNamespace(_world=world)
+    )
+    monkeypatch.setitem(sys.modules, "torch.distributed", distributed)
+    warnings = []
+
+    assert len(list(Collectives(warnings.append).read())) == 12
+    assert warnings == ["Collectives are counted for 12 process groups at most, and this rank has more."]

@@ -132,6 +132,10 @@ class Cluster:
                 copy = {**dict(labels), "rank": str(number), "instance": f"node{number // 8}"}
                 self._series[metric, tuple(copy.items())] = values
 
+    def leave_behind(self, part, value, **labels):
+        """A part's last sample before Prometheus restarts, which is never marked stale."""
+        self._series[part, tuple(labels.items())] = {self._scrapes - 1: value}
+
     def assert_fires(self, name, at, *alerts, before=()):
         """The alerts of that name are exactly `before` 5 s earlier, and exactly `alerts` at that time."""
         self.assert_alerts(name, {at - 5: before, at: alerts})
@@ -200,7 +204,7 @@ class Cluster:
 
     def _promtool(self, rules, interval, **cases):
         inputs = [
-            {"series": _series(*key), "values": " ".join(_sample(values, n) for n in range(self._scrapes))}
+            {"series": _series(*key), "values": " ".join(_sample(key[0], values, n) for n in range(self._scrapes))}
             for key, values in self._series.items()
         ]
         test = {"interval": f"{SCRAPE_SECONDS}s", "input_series": inputs, **cases}
@@ -233,7 +237,7 @@ def _series(metric, labels):
     return metric + "{" + ",".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in labels) + "}"
 
 
-def _sample(values, scrape):
+def _sample(metric, values, scrape):
     if scrape not in values:
-        return "stale" if scrape - 1 in values else "_"
+        return "stale" if scrape - 1 in values and metric not in _RECORDED else "_"
     return "NaN" if math.isnan(values[scrape]) else repr(float(values[scrape])).replace("inf", "Inf")

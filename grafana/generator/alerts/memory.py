@@ -46,7 +46,8 @@ def _gpu_rules() -> tuple[tuple[Part, ...], dict[str, str]]:
     retried = over("increase", "training_gpu_allocation_retries_total", limits.RETRY_WINDOW) + " > 0"
     retries = Part("gpu_retries", retried, _GPUS)
     # The limit can also come to the peak, as when another process takes memory.
-    settled = join("and", f"{_PEAK} == {ago(_PEAK, limits.MEMORY_SETTLES)}", ago(near.name, limits.MEMORY_SETTLES))
+    peak_then, limit_then = (ago(metric, limits.MEMORY_SETTLES) for metric in (_PEAK, _GPU_LIMIT))
+    settled = f"({_PEAK} == {peak_then}) / {limit_then} > {limits.GPU_NEAR_LIMIT}"
     warning = join(
         "or",
         join("unless", near.name, settled),
@@ -68,7 +69,8 @@ def _host_rules() -> tuple[tuple[Part, ...], dict[str, str]]:
     used = Part("host_used_bytes", host_memory_used(), _HOST_GROWTH)
     rise, left = _growth("host", used.name, ago(used.name, _WINDOW), f"{_HOST_LIMIT} - {used.name}", _HOST_GROWTH)
     share = f"{used.name} / ({_HOST_LIMIT} > 0)"
-    settled = f"{used.name} - {ago(used.name, limits.MEMORY_SETTLES)} < {limits.HOST_NOISE} * {_HOST_LIMIT}"
+    growth = join("-", used.name, host_memory_used(limits.MEMORY_SETTLES))
+    settled = join("<", growth, f"{limits.HOST_NOISE} * {_HOST_LIMIT}")
     warning = join("or", join("unless", f"{share} > {limits.HOST_NEAR_LIMIT}", settled), left.name)
     # Ranks share a cgroup, so the one to name is the one with the largest process.
     resident = over("max_over_time", "training_host_memory_resident_bytes", _WINDOW)

@@ -20,7 +20,7 @@ from grafana.generator.promql import (
 )
 
 _LOSSES = Group("losses", limits.EVENT_INTERVAL)
-_ENDINGS = Group("losses-that-end-jobs", limits.STATE_INTERVAL)
+_ENDINGS = Group("endings-and-gradients", limits.STATE_INTERVAL)
 _LASTING = Group("lasting-losses", limits.TREND_INTERVAL)
 
 _WHEN = "training_last_nonfinite_timestamp_seconds"
@@ -67,12 +67,14 @@ _FIRST_STEP = Part("first_nonfinite_step", _first_step(), _LOSSES)
 _PERSISTS = Part(
     "nonfinite_persists", per_run("count", join("or", *map(_persists, limits.NONFINITE_PERSISTS))), _LASTING
 )
+_ENDED_THE_JOB = Part("nonfinite_ended_the_job", per_run("count", _ended_the_job()), _ENDINGS)
 _NAN_SUMMARY = WHO + ' had a NaN or infinite loss{{ if ge $value 0.0 }} at step {{ $value | printf "%.0f" }}{{ end }}'
 
 RULES: tuple[Alert | Part, ...] = (
     *_INCIDENT.parts,
     _FIRST_STEP,
     _PERSISTS,
+    _ENDED_THE_JOB,
     Alert(
         name="TrainingLossNotFinite",
         severity=WARNING,
@@ -85,8 +87,8 @@ RULES: tuple[Alert | Part, ...] = (
     Alert(
         name="TrainingLossNotFinite",
         severity=CRITICAL,
-        query=join(f"and on ({RUN})", _FIRST_STEP.name, join("or", _PERSISTS.name, _ended_the_job())),
-        group=_ENDINGS,
+        query=join(f"and on ({RUN})", _FIRST_STEP.name, join("or", _PERSISTS.name, _ENDED_THE_JOB.name)),
+        group=_LOSSES,
         summary=_NAN_SUMMARY + ", and the run has not recovered",
         description="The loss stays non-finite, or the job ended on it. Checkpoints from after that step are suspect.",
     ),
@@ -94,7 +96,7 @@ RULES: tuple[Alert | Part, ...] = (
         name="TrainingGradientsNotFinite",
         severity=CRITICAL,
         query=_steps_without_gradients(),
-        group=_LASTING,
+        group=_ENDINGS,
         summary=f"{WHO} has gradients that stay NaN or infinite",
         description='That has lasted {{ $value | printf "%.0f" }} steps or more, so the run learns nothing. '
         "Its trainer may be hiding a NaN loss.",

@@ -25,12 +25,14 @@ class Group(NamedTuple):
 class Part:
     """A part of some queries that Prometheus records, since every mention of a metric reads all its ranks again.
 
-    From another group, its value is up to that group's interval old.
+    From another group, its value is up to that group's interval old. One that `lingers` outlasts an evaluation
+    that finds nothing, as after a failed scrape.
     """
 
     topic: str
     query: str
     group: Group
+    lingers: bool = False
 
     @property
     def name(self) -> str:

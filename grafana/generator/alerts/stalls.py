@@ -55,7 +55,7 @@ def _ended() -> str:
 _BEHIND = Part("behind", _behind(), _COLLECTIVES)
 _ENDED = Part("ended_at", _ended(), _EVIDENCE)
 # Some scripts record steps on rank 0 alone.
-_ONLOOKERS = Part("onlookers", join(f"and on ({RUN})", _STARTING, while_running(_HAS_TRAINED)), _EVIDENCE)
+_ONLOOKERS = Part("onlookers", join(f"and on ({RUN})", _STARTING, while_running(_HAS_TRAINED)), _EVIDENCE, lingers=True)
 _QUIET = Part("quiet_since", while_running(join("and", _PROGRESS, _unchanged(limits.MINUTE))), _STALLS)
 _FROZEN = Part("frozen_since", f"{_HEARTBEAT} < timestamp({_HEARTBEAT}) - {limits.STALE_HEARTBEAT}", _STALLS)
 
@@ -87,7 +87,8 @@ def _rules(severity: str, extra: int, group: Group) -> tuple[Alert | Part, ...]:
     quiet = join("and", _QUIET.name, _unchanged(limits.MINUTE + extra)) if extra else _QUIET.name
     limit = "training_stall_limit_seconds" + (f" + {extra}" if extra else "")
     overdue = Part(f"overdue_{severity}", join(">", join("-", f"timestamp({_PROGRESS})", quiet), limit), group)
-    busy = Part(f"busy_{severity}", _busy_elsewhere(limits.STALL_EXCUSE_LASTS + extra), group if extra else _EVIDENCE)
+    excuse = _busy_elsewhere(limits.STALL_EXCUSE_LASTS + extra)
+    busy = Part(f"busy_{severity}", excuse, group if extra else _EVIDENCE, lingers=not extra)
     late = join(f"unless on ({RANK})", overdue.name, _ONLOOKERS.name)
     worth_waiting_for = join(f"unless on ({RANK})", busy.name, overdue.name)
     # A rank that only waits has a heartbeat.

@@ -59,10 +59,93 @@ groups:
       summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) had a NaN or infinite loss{{ if ge .Values.A.Value 0.0 }} at step {{ .Values.A.Value | printf "%.0f" }}{{ end }}
       description: No other rank had one at an earlier step. This alert ends 10m after the run's last such loss.
       runbook_url: docs/runbook.md#traininglossnotfinite
+  - uid: otel-train-lossnotfinite-critical
+    title: TrainingLossNotFinite (critical)
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: |-
+          (
+            floor(
+              bottomk by (run, run_id) (
+                1,
+                (
+                  last_over_time(training_nonfinite_onset_step[10m])
+                  or (0 * last_over_time(training_last_nonfinite_timestamp_seconds[10m]) - 1)
+                )
+                and on (instance, run, run_id, rank) (
+                  last_over_time(training_last_nonfinite_timestamp_seconds[10m])
+                  >= on (run, run_id) group_left () (
+                    (
+                      ((max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))) > time() - 600)
+                      or ((max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))) and on (run, run_id) (sum by (run, run_id) (increase(training_nonfinite_losses_total[10m]) > 0)))
+                    )
+                    - 300
+                  )
+                )
+              )
+            )
+          )
+          and on (run, run_id) ((
+            count by (run, run_id) (
+              (
+                (training_loss{phase!="eval"} offset 1m * 0 != 0)
+                and (min_over_time(training_loss{phase!="eval"}[1m]) * 0 != 0)
+                and (max_over_time(training_loss{phase!="eval"}[1m]) * 0 != 0)
+                and (increase(training_nonfinite_losses_total{phase!="eval"}[1m]) >= 2)
+              )
+              or (
+                (training_loss{phase!="eval"} offset 10m * 0 != 0)
+                and (min_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
+                and (max_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
+                and (increase(training_nonfinite_losses_total{phase!="eval"}[10m]) >= 2)
+              )
+            )
+          ) or (
+            count by (run, run_id) (
+              (last_over_time(training_last_failure_timestamp_seconds{reason="nonfinite"}[10m]) > time() - 600)
+              or (
+                (last_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
+                and on (instance, run, run_id, rank) (
+                  (last_over_time(training_rank_state{state=~"failed|killed"}[10m]) == 1)
+                  or (
+                    (last_over_time(training_rank_state{state="complete"}[10m]) == 1)
+                    unless on (instance, run, run_id, rank) (last_over_time(training_progress_ratio[10m]) >= 1)
+                  )
+                )
+              )
+            )
+          ))
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: B
+        type: math
+        expression: 1 + 0 * $A
+    for: 0s
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: critical
+    annotations:
+      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) had a NaN or infinite loss{{ if ge .Values.A.Value 0.0 }} at step {{ .Values.A.Value | printf "%.0f" }}{{ end }}, and the run has not recovered
+      description: The loss stays non-finite, or the job ended on it. Checkpoints from after that step are suspect.
+      runbook_url: docs/runbook.md#traininglossnotfinite
 - orgId: 1
-  name: otel-train-lasting-losses
+  name: otel-train-endings-and-gradients
   folder: Training
-  interval: 30s
+  interval: 10s
   rules:
   - uid: otel-train-gradientsnotfinite-critical
     title: TrainingGradientsNotFinite
@@ -120,95 +203,6 @@ groups:
       summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) has gradients that stay NaN or infinite
       description: That has lasted {{ .Values.A.Value | printf "%.0f" }} steps or more, so the run learns nothing. Its trainer may be hiding a NaN loss.
       runbook_url: docs/runbook.md#traininggradientsnotfinite
-- orgId: 1
-  name: otel-train-losses-that-end-jobs
-  folder: Training
-  interval: 10s
-  rules:
-  - uid: otel-train-lossnotfinite-critical
-    title: TrainingLossNotFinite (critical)
-    condition: B
-    data:
-    - refId: A
-      datasourceUid: prometheus
-      relativeTimeRange:
-        from: 600
-        to: 0
-      model:
-        refId: A
-        expr: |-
-          (
-            floor(
-              bottomk by (run, run_id) (
-                1,
-                (
-                  last_over_time(training_nonfinite_onset_step[10m])
-                  or (0 * last_over_time(training_last_nonfinite_timestamp_seconds[10m]) - 1)
-                )
-                and on (instance, run, run_id, rank) (
-                  last_over_time(training_last_nonfinite_timestamp_seconds[10m])
-                  >= on (run, run_id) group_left () (
-                    (
-                      ((max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))) > time() - 600)
-                      or ((max by (run, run_id) (last_over_time(training_last_nonfinite_timestamp_seconds[10m]))) and on (run, run_id) (sum by (run, run_id) (increase(training_nonfinite_losses_total[10m]) > 0)))
-                    )
-                    - 300
-                  )
-                )
-              )
-            )
-          )
-          and on (run, run_id) (
-            (
-            count by (run, run_id) (
-              (
-                (training_loss{phase!="eval"} offset 1m * 0 != 0)
-                and (min_over_time(training_loss{phase!="eval"}[1m]) * 0 != 0)
-                and (max_over_time(training_loss{phase!="eval"}[1m]) * 0 != 0)
-                and (increase(training_nonfinite_losses_total{phase!="eval"}[1m]) >= 2)
-              )
-              or (
-                (training_loss{phase!="eval"} offset 10m * 0 != 0)
-                and (min_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
-                and (max_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
-                and (increase(training_nonfinite_losses_total{phase!="eval"}[10m]) >= 2)
-              )
-            )
-          )
-            or (
-              (last_over_time(training_last_failure_timestamp_seconds{reason="nonfinite"}[10m]) > time() - 600)
-              or (
-                (last_over_time(training_loss{phase!="eval"}[10m]) * 0 != 0)
-                and on (instance, run, run_id, rank) (
-                  (last_over_time(training_rank_state{state=~"failed|killed"}[10m]) == 1)
-                  or (
-                    (last_over_time(training_rank_state{state="complete"}[10m]) == 1)
-                    unless on (instance, run, run_id, rank) (last_over_time(training_progress_ratio[10m]) >= 1)
-                  )
-                )
-              )
-            )
-          )
-        instant: true
-        range: false
-    - refId: B
-      datasourceUid: __expr__
-      relativeTimeRange:
-        from: 600
-        to: 0
-      model:
-        refId: B
-        type: math
-        expression: 1 + 0 * $A
-    for: 0s
-    noDataState: OK
-    execErrState: Error
-    labels:
-      severity: critical
-    annotations:
-      summary: Rank {{ .Labels.rank }} of {{ .Labels.run }} ({{ .Labels.run_id }}) had a NaN or infinite loss{{ if ge .Values.A.Value 0.0 }} at step {{ .Values.A.Value | printf "%.0f" }}{{ end }}, and the run has not recovered
-      description: The loss stays non-finite, or the job ended on it. Checkpoints from after that step are suspect.
-      runbook_url: docs/runbook.md#traininglossnotfinite
 - orgId: 1
   name: otel-train-failures
   folder: Training
@@ -1434,8 +1428,7 @@ groups:
                 (
                   ((training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0)) > 0.9)
                   unless (
-                    (training_gpu_memory_allocated_peak_bytes == training_gpu_memory_allocated_peak_bytes offset 30m)
-                    and last_over_time(((training_gpu_memory_allocated_peak_bytes / (training_gpu_memory_limit_bytes > 0)) > 0.9)[1s:1s] offset 30m)
+                    (training_gpu_memory_allocated_peak_bytes == training_gpu_memory_allocated_peak_bytes offset 30m) / training_gpu_memory_limit_bytes offset 30m > 0.9
                   )
                 )
                 or (training_gpu_memory_allocated_bytes / training_gpu_memory_limit_bytes > 0.9)
@@ -1767,12 +1760,16 @@ groups:
           ) / (training_host_memory_limit_bytes > 0) > 0.9)
                   unless (
                     (
+                      (
             (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
             or training_host_memory_usage_bytes
-          ) - last_over_time((
-            (training_host_memory_usage_bytes - training_host_memory_active_cache_bytes)
-            or training_host_memory_usage_bytes
-          )[1s:1s] offset 30m) < 0.01 * training_host_memory_limit_bytes
+          )
+                      - (
+                        (training_host_memory_usage_bytes offset 30m - training_host_memory_active_cache_bytes offset 30m)
+                        or training_host_memory_usage_bytes offset 30m
+                      )
+                    )
+                    < (0.01 * training_host_memory_limit_bytes)
                   )
                 )
                 or (

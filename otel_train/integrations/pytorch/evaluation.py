@@ -41,8 +41,8 @@ class Evaluation:
         """Before a batch is loaded. Returns whether that shows the batches since the last step to be evaluation's."""
         trained_on = id(dataset) in self._training_sets
         if self._stage:
-            model = self._model and self._model()
-            if grad_enabled and model.training if model else trained_on:
+            model = self._model() if self._model else None
+            if trained_on if model is None else grad_enabled and model.training:
                 self._end()
             # If a backward pass comes next, this dataset was training's after all.
             self._untrained = [] if trained_on else [id(dataset)]
@@ -59,8 +59,7 @@ class Evaluation:
     def note_backward(self) -> bool:
         """Returns whether the evaluation goes on, as an adversarial one does. Only an update can disprove that."""
         if self._stage:
-            model = self._model and self._model()
-            if model and not model.training:
+            if self._model_in_eval_mode() is not None:
                 return True
             self._end()
         if self._untrained:
@@ -68,14 +67,19 @@ class Evaluation:
         return False
 
     def note_update(self, optimizer: Any) -> None:
-        if id(optimizer) not in self._optimizers and optimizer:
+        if id(optimizer) not in self._optimizers and optimizer is not None:
             self.note_optimizer(optimizer)
         if self._stage:
-            model = self._model and self._model()
-            if model and not model.training and len(self._trains_in_eval_mode) < _MAX_KNOWN:
+            model = self._model_in_eval_mode()
+            if model is not None and len(self._trains_in_eval_mode) < _MAX_KNOWN:
                 self._trains_in_eval_mode.add(id(model))
             self._end()
             self._note_trained()
+
+    def _model_in_eval_mode(self) -> Any:
+        model = self._model() if self._model else None
+        # Never test a model's truth: that asks for its length, and a compiled one raises.
+        return None if model is None or model.training else model
 
     def _note_trained(self) -> None:
         if len(self._training_sets) > _MAX_KNOWN:

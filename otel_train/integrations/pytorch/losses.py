@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from types import FrameType
 from typing import Any
@@ -26,6 +27,19 @@ class Losses:
         self._norms: list[Any] = []
         self._scaler: Any = None
         self._unscaled = False
+
+    def forget_passes(self) -> None:
+        """The next pass's loss may have been scaled already."""
+        scaler = self._scaler
+        self.clear()
+        self._scaler = scaler
+
+    def report_early(self) -> Any:
+        """The loss so far. An exit may be caught, so the step keeps it, unless that could count a NaN twice."""
+        loss = self._sum
+        if not (type(loss) is float and math.isfinite(loss)):
+            self._sum = None
+        return loss
 
     def take(self) -> tuple[Any, Any]:
         loss = self._sum if self.backwards else None
@@ -58,7 +72,7 @@ class Losses:
         if scaled is not loss:  # a disabled scaler returns what it was given
             self._scaler = scaler
             if isinstance(scaled, self._torch.Tensor):
-                setattr(scaled, _UNSCALED, self._number(loss))
+                setattr(scaled, _UNSCALED, (self._number(loss), _version(scaled)))
 
     def note_unscaling(self) -> None:
         self._unscaled = True
@@ -68,9 +82,10 @@ class Losses:
             self._norms.append(self._number(norm) if self._scaler is None or self._unscaled else None)
 
     def _unscale(self, root: Any) -> Any:
-        if hasattr(root, _UNSCALED):
-            return getattr(root, _UNSCALED)
-        # As in (scaler.scale(loss) / 4).backward().
+        loss, version = getattr(root, _UNSCALED, (None, None))
+        if version is not None and version == root._version:
+            return loss
+        # As in (scaler.scale(loss) / 4).backward(), or after a division in place.
         scaled, scale = self._number(root), self._number(getattr(self._scaler, "_scale", None))
         return None if scaled is None or (not isinstance(scale, self._torch.Tensor) and not scale) else scaled / scale
 
@@ -91,8 +106,15 @@ class Losses:
         return tensor.detach().to(self._torch.float32, copy=True)
 
 
+def _version(tensor: Any) -> int | None:
+    return None if tensor.is_inference() else int(tensor._version)
+
+
 def loss_in(frame: FrameType | None) -> Any:
     """The loss of the function that ends the script, going by its name."""
     variables = frame.f_locals if frame else {}
+    # Under the other names a plain float may be a placeholder, such as `loss = math.inf` before the loop.
+    if isinstance(value := variables.get("loss_value"), float):
+        return value
     found = (variables.get(name) for name in _LOSS_VARIABLES)
-    return next((one for one in found if isinstance(one, float) or getattr(one, "shape", None) == ()), None)
+    return next((one for one in found if getattr(one, "shape", None) == ()), None)

@@ -48,7 +48,7 @@ class Observer:
             self._weights_version = _weights_version(self.optimizer())
         was_evaluating, self._while_evaluating = self._while_evaluating, self.evaluation.note_backward()
         if was_evaluating and not self._while_evaluating:
-            self.losses.clear()
+            self.losses.forget_passes()
         if self._in_update and _is_in_optimizer():
             # L-BFGS and SAM evaluate the same loss again within one step.
             self._backwards_in_update += 1
@@ -119,7 +119,7 @@ class Observer:
         self.look_for_update()
         if run := self.driven or ambient.run:
             is_pending = bool(self.losses.backwards)
-            run._record_if_nonfinite(self.losses.take()[0] if is_pending else loss_in(frame), is_new=is_pending)
+            run._record_if_nonfinite(self.losses.report_early() if is_pending else loss_in(frame), is_new=is_pending)
 
     def _end_step(self, run: Run, optimizer: Any) -> None:
         self.evaluation.note_update(optimizer)
