@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROUNDS = 21
+ROUNDS = 61
 MEASURE = """
 import time
 def resident():
@@ -33,6 +33,8 @@ with tempfile.TemporaryDirectory() as folder:
             seconds, pages = subprocess.check_output([sys.executable, "-c", MEASURE.format(code)], env=env).split()
             results[name].append((float(seconds) * 1000, int(pages) * os.sysconf("SC_PAGE_SIZE") / 2**20))
 
-ours, theirs = ([statistics.median(column) for column in zip(*rounds, strict=True)] for rounds in results.values())
+ours, theirs = (zip(*rounds, strict=True) for rounds in results.values())
 for unit, mine, other in zip(("ms of CPU time", "MiB"), ours, theirs, strict=True):
-    print(f"import and Run(): {mine:.1f} {unit}, against {other:.1f} for prometheus-client: {mine / other:.2f}")
+    # Round by round, since a shared machine's speed drifts.
+    ratio = statistics.median(a / b for a, b in zip(mine, other, strict=True))
+    print(f"import and Run(): {statistics.median(mine):.1f} {unit}, {ratio:.2f} of prometheus-client")

@@ -14,7 +14,9 @@ from pathlib import Path
 from tests.support.metrics import Metrics
 from tests.support.system import Processes
 
-PAIRS, TURNS, STEPS = 6, 40, 2
+PAIRS, TURNS, STEPS = 16, 40, 2
+# Or glibc gives each tensor back to the kernel in some processes and not in others, which changes a step by a tenth.
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": 2**25, "MALLOC_TRIM_THRESHOLD_": 2**30}
 JOB = f"""
     import torch
     from otel_train.demo.model import TinyTransformer
@@ -44,7 +46,8 @@ def turn(job):
 
 def compare(processes, env):
     """The ratios of a launched and of a plain copy to another plain one, and that one's seconds for a step."""
-    jobs = [processes.launch(JOB, "--linger=0", env=env), processes.python(JOB), processes.python(JOB)]
+    launched = processes.launch(JOB, "--linger=0", env={**env, **KEEP_MEMORY})
+    jobs = [launched, *(processes.python(JOB, KEEP_MEMORY) for _ in range(2))]
     seconds = {job: [] for job in jobs}
     for number in range(5 + TURNS):
         for job in jobs[number % 3 :] + jobs[: number % 3]:

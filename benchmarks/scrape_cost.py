@@ -9,14 +9,17 @@ from pathlib import Path
 ROUNDS = 15
 
 
-def median_seconds(**contenders):
-    seconds = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
-        for name, scrape in contenders.items():
-            began = time.process_time()
-            scrape()
-            seconds[name].append(time.process_time() - began)
-    return {name: statistics.median(times) for name, times in seconds.items()}
+def compare(scrape, other, others_in_a_row=1):
+    """The seconds of `scrape`, and its ratio to `other` round by round, since a shared machine's speed drifts."""
+    rounds = [(seconds_of(scrape, 1), seconds_of(other, others_in_a_row)) for _ in range(ROUNDS)]
+    return statistics.median(mine for mine, _ in rounds), statistics.median(mine / its for mine, its in rounds)
+
+
+def seconds_of(scrape, times):
+    began = time.process_time()
+    for _ in range(times):
+        scrape()
+    return (time.process_time() - began) / times
 
 
 def ours(folder, ranks):
@@ -73,17 +76,17 @@ def main(folder):
     series = count_series(eight) // 8
     peers = {"multiprocess mode": multiprocess_mode(str(folder), 8, series), "OTel SDK": otel_sdk(8, series)}
     assert all(count_series(scrape) // 8 == series for scrape in peers.values())
-    seconds = median_seconds(otel_train=eight, **peers)
-    for name in peers:
-        ratio = seconds["otel_train"] / seconds[name]
-        print(f"8 ranks of {series} series: {seconds['otel_train'] * 1000:.1f} ms, {ratio:.2f} of {name}")
+    for name, peer in peers.items():
+        seconds, ratio = compare(eight, peer)
+        print(f"8 ranks of {series} series: {seconds * 1000:.1f} ms, {ratio:.2f} of {name}")
     from otel_train.export.exporter import collect_garbage_rarely
 
     collect_garbage_rarely()
-    seconds = median_seconds(**{str(ranks): ours(folder / str(ranks), ranks) for ranks in (10, 100, 1024)})
-    for few, many in (("10", "100"), ("100", "1024")):
-        growth = seconds[many] / seconds[few] * 10 / (int(many) / int(few))
-        print(f"{many} ranks: {seconds[many] * 1000:.0f} ms, {growth:.1f} times the cost for 10 times the ranks")
+    scrapes = {ranks: ours(folder / str(ranks), ranks) for ranks in (10, 100, 1024)}
+    for few, many in ((10, 100), (100, 1024)):
+        seconds, ratio = compare(scrapes[many], scrapes[few], others_in_a_row=10)
+        growth = ratio * 10 * few / many
+        print(f"{many} ranks: {seconds * 1000:.0f} ms, {growth:.1f} times the cost for 10 times the ranks")
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from otel_train.probes.nvml import nvml_probes
-from otel_train.probes.peak_flops import peak_flops
-from otel_train.probes.torch_allocator import Gpu, TorchAllocator
 from otel_train.recording.probe_runner import ProbeRunner, Task
+
+if TYPE_CHECKING:  # the GPU probes are imported once there is a GPU
+    from otel_train.probes.torch_allocator import Gpu, TorchAllocator
 
 # How long the training thread waits for a background reading, which takes microseconds, to finish.
 _PATIENCE_SECONDS = 0.005
@@ -33,6 +33,8 @@ class GpuWatch:
             cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
             if cuda is None or not cuda.is_initialized():
                 return
+            from otel_train.probes.torch_allocator import TorchAllocator
+
             allocator = TorchAllocator(cuda, self._sole_rank, self._watch_device, self._monotonic)
             self._allocator = allocator, self._probes.add(allocator)
         allocator, task = self._allocator
@@ -40,6 +42,9 @@ class GpuWatch:
         self._probes.run(task, _PATIENCE_SECONDS)
 
     def _watch_device(self, gpu: Gpu) -> None:
+        from otel_train.probes.nvml import nvml_probes
+        from otel_train.probes.peak_flops import peak_flops
+
         self._peaks.append(peak_flops(gpu.model) or math.inf)  # one unknown GPU makes the sum unknown
         self._on_peak(sum(self._peaks))
         # ROCm builds of torch answer as `cuda` too, and have no NVML.

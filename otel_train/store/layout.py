@@ -48,8 +48,11 @@ class RankKey(NamedTuple):
         return {"run": self.run, "run_id": self.run_id, "rank": str(self.rank)}
 
 
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
 def encode_record(record: dict[str, Any]) -> bytes:
-    text = json.dumps(record, separators=(",", ":")).encode()
+    text = _to_json(record).encode()
     return b"%08x %s\n" % (zlib.crc32(text), text)
 
 
