@@ -40,7 +40,7 @@ def encode_metric(metric: Metric) -> bytes:
 
 
 # Ranks write mostly the same lines, and every scrape meets them again.
-@functools.lru_cache(maxsize=16384)
+@functools.lru_cache(maxsize=4096)
 def parse(line: bytes) -> Attempt | Metric | Series | None:
     """One record, or None for a type that a later release added."""
     record = decode_record(line)
