@@ -54,6 +54,13 @@ def test_the_pod_monitor_selects_the_sidecars_port():
     assert monitor["namespaceSelector"] == {"any": True}
 
 
+def test_the_pod_monitor_drops_the_metrics_that_are_named():
+    monitor = only(render("--set=podMonitor.dropMetrics=training_.*_bucket"), "PodMonitor")["spec"]
+
+    drop = {"action": "drop", "sourceLabels": ["__name__"], "regex": "training_.*_bucket"}
+    assert monitor["podMetricsEndpoints"][0]["metricRelabelings"] == [drop]
+
+
 def test_the_component_keeps_a_jobs_own_containers_and_comes_last(tmp_path):
     spec = {"containers": [{"name": "main"}, {"name": "board"}], "initContainers": [{"name": "proxy"}]}
     job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "a"}, "spec": {"template": {"spec": spec}}}

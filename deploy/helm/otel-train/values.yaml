@@ -28,6 +28,7 @@ podMonitor:
   enabled: true
   interval: 15s # the rules need this or less
   namespaces: [] # all if empty
+  dropMetrics: "" # a pattern of names, such as training_.*_bucket for a very large job
 
 # The recording rules for the dashboards, and the alerts if Prometheus is their engine.
 prometheusRule:

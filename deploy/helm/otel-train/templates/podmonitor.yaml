@@ -19,4 +19,8 @@ spec:
   podMetricsEndpoints:
     - port: otel-train
       interval: {{ .Values.podMonitor.interval }}
+      {{- with .Values.podMonitor.dropMetrics }}
+      metricRelabelings:
+        - {action: drop, sourceLabels: [__name__], regex: {{ quote . }}}
+      {{- end }}
 {{- end }}
