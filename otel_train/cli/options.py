@@ -38,6 +38,15 @@ directory = click.option(
     callback=_state_directory,
     help="The state directory.  [env var: OTEL_TRAIN_DIR; default: one in memory, as for Run]",
 )
+
+
+class _NamesItsVariable(click.Option):
+    """As click itself does from version 8.2."""
+
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        return f"'{self.opts[0]}' (env var: '{self.envvar}')"
+
+
 _host = click.option(
     "--host",
     default=settings.DEFAULT_HOST,
@@ -48,6 +57,7 @@ _host = click.option(
 )
 _port = click.option(
     "--port",
+    cls=_NamesItsVariable,
     type=click.IntRange(0, 65535),
     default=settings.DEFAULT_PORT,
     envvar=settings.PORT_VARIABLE,

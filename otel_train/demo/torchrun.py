@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import sys
@@ -13,7 +14,13 @@ def main() -> None:
     # torchrun's store listens on all interfaces, unless this process already has one on that port to share.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    store = TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+    listen = functools.partial(
+        TCPStore, "127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    try:
+        store = listen()
+    except NotImplementedError:  # in older versions of torch, only the older store takes a socket
+        store = listen(use_libuv=False)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -55,7 +55,7 @@ def test_the_pod_monitor_selects_the_sidecars_port():
 
 
 def test_the_pod_monitor_drops_the_metrics_that_are_named():
-    monitor = only(render("--set=podMonitor.dropMetrics=training_.*_bucket"), "PodMonitor")["spec"]
+    monitor = only(render("podMonitor.dropMetrics=training_.*_bucket"), "PodMonitor")["spec"]
 
     drop = {"action": "drop", "sourceLabels": ["__name__"], "regex": "training_.*_bucket"}
     assert monitor["podMetricsEndpoints"][0]["metricRelabelings"] == [drop]

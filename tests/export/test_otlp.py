@@ -1,6 +1,7 @@
 import math
 import signal
 import socket
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -141,6 +142,7 @@ def test_rotel_accepts_the_push_with_its_nan(processes, diverged, tmp_path, prot
         *("--exporter=blackhole", "--debug-log=metrics", "--debug-log-verbosity=detailed"),
         f"--otlp-http-endpoint=127.0.0.1:{ports['http/protobuf']}",
         f"--otlp-grpc-endpoint=127.0.0.1:{ports['grpc']}",
+        env={"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")},  # it links to libpython
     )
     wait_for(lambda: socket.create_connection(("127.0.0.1", ports[protocol])).close() is None)
     env = {

@@ -388,7 +388,10 @@ def compiled_in_whole_graphs():
     model, optimizer = setup(torch.optim.Adam)
     counter = CompileCounter()
     forward = torch.compile(lambda batch: loss_of(model.eval(), batch), backend=counter, fullgraph=True)
-    clip = torch.compile(lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0), backend=counter, fullgraph=True)
+    can_trace_clipping = torch.__version__ >= "2.7"
+    clip = torch.compile(
+        lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0), backend=counter, fullgraph=can_trace_clipping
+    )
     step = torch.compile(optimizer.step, backend=counter)
     for batch in loader(4 * STEPS):
         loss = forward(batch)

@@ -156,7 +156,7 @@ def test_a_missing_driver_costs_only_nvmls_samples(train_on, probed, tmp_path, f
 def test_a_lost_gpu_costs_only_its_own_samples(train_on, probed, scrape):
     job = train_on((20, uuid_of(0)), (40, uuid_of(1)))
     probed(2)
-    inject(job, "memory_v2@1=15 utilization@1=15 temperature_v@1=15 power@1=15")
+    inject(job, "memory_v2@1=15 utilization@1=15 temperature_v@1=15 temperature_old@1=15 power@1=15")
 
     wait_for(lambda: readings(scrape(), gpu=1) == [None] * 5)
     assert readings(scrape(), gpu=0) == healthy(0)

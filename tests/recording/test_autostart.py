@@ -3,6 +3,7 @@ import signal
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -28,6 +29,8 @@ def port_of(url):
 
 @pytest.mark.parametrize("options", [[], ["--virtual-local-rank"]])
 def test_four_ranks_share_one_exporter_and_port(processes, state, autostart_url, options):
+    if options and version("torch").startswith("2.6."):
+        pytest.skip("this torchrun lacks the option")
     job = processes.torchrun(JOB, "--nproc-per-node=4", *options)
     job.finish()
 

@@ -3,6 +3,7 @@
 import sys
 import threading
 import types
+from importlib.metadata import version
 
 import pytest
 
@@ -30,6 +31,8 @@ def sections(metrics, rank):
     ],
 )
 def test_one_ranks_delay_is_its_own_time_and_the_others_sync(processes, scrape, fault, model, section):
+    if model == "fsdp" and version("torch").startswith("2.6."):
+        pytest.skip("this FSDP2 needs a GPU")
     torchrun = (sys.executable, "-m", "otel_train.demo.torchrun", "--nproc-per-node=2")
     options = (f"--model={model}", "--rank=1", "--at=0", f"--steps={STEPS}", f"--slowdown={SLOWDOWN}")
     processes.otel_train("run", *torchrun, ROOT / "tests/support/faulty_job.py", fault, *options).finish()
