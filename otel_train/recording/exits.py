@@ -115,11 +115,13 @@ def _noting_status(exit_function: Callable[[object], None]) -> Callable[[object]
     """Nothing else shows the exit status to the process itself."""
 
     def noting_exit(code: object = None) -> None:
-        request = SystemExit(code)
+        caller, request = sys._getframe(1), SystemExit(code)
         request.__context__ = sys.exc_info()[1]
-        if code:
-            _look_back(sys._getframe(1))
-        _suspect(request)
+        # That module passes on the status of a child whose exception we know already.
+        if caller.f_globals.get("__name__") != "multiprocessing.spawn":
+            if code:
+                _look_back(caller)
+            _suspect(request)
         exit_function(code)
 
     return noting_exit

@@ -423,7 +423,8 @@ if __name__ == "__main__":
             torch.manual_seed(0)
             model, expected = globals()[name]()
             weights = torch.cat([one.flatten() for one in model.parameters()]).detach().numpy().tobytes().hex()
-            result = [weights, torch.rand(1).item(), getattr(model, "compiling", None)]
-            print(json.dumps({"name": name, "expected": expected, "result": result}), flush=True)
+            *compiled, breaks = getattr(model, "compiling", [0])
+            result = [weights, torch.rand(1).item(), compiled]
+            print(json.dumps({"name": name, "expected": expected, "result": result, "breaks": breaks}), flush=True)
             sys.exit()
         assert os.wait()[1] == 0

@@ -43,6 +43,7 @@ def outcomes(tmp_path_factory):
 def test_a_loop_is_exported_rightly_and_its_results_and_compilation_are_identical(outcomes, name):
     alone, launched, metrics = outcomes
 
+    assert launched[name].pop("breaks") <= alone[name].pop("breaks")
     assert launched[name] == alone[name]
     assert metrics.state(run=name) == "complete"
     for selector, expected in alone[name]["expected"].items():

@@ -96,7 +96,7 @@ def test_only_torchruns_workers_are_ranks_and_the_summary_names_the_first_to_fai
         sys.exit(train())
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model)
-    train(torch.utils.data.DataLoader(torch.ones(16, 4), 2, num_workers=1))
+    train(torch.utils.data.DataLoader(torch.ones(16, 4), 2, num_workers=1, multiprocessing_context="fork"))
     subprocess.run([sys.executable, __file__, "helper"], check=True)
     torch.distributed.barrier()
     if os.environ["RANK"] == "1":

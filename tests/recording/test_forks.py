@@ -64,8 +64,9 @@ def test_terminating_a_worker_is_not_asking_the_rank_to_stop(processes, scrape):
 def test_real_data_loader_workers_are_not_ranks(processes, scrape):
     script = """
         import torch
+        loader = torch.utils.data.DataLoader(range(8), num_workers=2, multiprocessing_context="fork")
         with Run() as run:
-            for batch in run.batches(torch.utils.data.DataLoader(range(8), num_workers=2)):
+            for batch in run.batches(loader):
                 run.step(batch.sum())
     """
     processes.python(script).finish()
