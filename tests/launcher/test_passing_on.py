@@ -75,9 +75,10 @@ def test_the_job_gets_each_signal_once(processes, send):
 
 def test_a_terminal_stays_one_with_its_size_its_input_and_ctrl_c(processes):
     script = processes.unmodified("""
-        print(*map(os.isatty, range(3)), os.get_terminal_size(1).columns, input("?"))
         try:
-            time.sleep(99)
+            print(*map(os.isatty, range(3)), os.get_terminal_size(1).columns, input("?"))
+            while True:
+                time.sleep(0.1)
         except KeyboardInterrupt:
             while os.get_terminal_size(1).columns != 99:
                 time.sleep(0.1)
@@ -92,7 +93,10 @@ def test_a_terminal_stays_one_with_its_size_its_input_and_ctrl_c(processes):
 
     def until(text):
         while text not in shown:
-            shown.extend(os.read(terminal, 999))
+            try:
+                shown.extend(os.read(terminal, 999))
+            except OSError:
+                pytest.fail(f"It ended after {shown.decode()}")
 
     try:
         until(b"?")
