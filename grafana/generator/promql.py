@@ -63,6 +63,17 @@ def any_one(expression: str) -> str:
     return join("and", expression, highest(join("*", 0, expression)))
 
 
+def with_label(expression: str, name: str, text: str) -> str:
+    return call("label_replace", expression, f'"{name}", "{text}", "", ""')
+
+
+def seconds_per_step(matchers: str, window: int = 300, step_rate: str = "> 0") -> str:
+    """In the sections that match, on the ranks whose steps per second meet `step_rate`."""
+    seconds = over("rate", f"training_section_time_seconds_total{{{matchers}}}", window)
+    steps = over("rate", 'training_steps_total{phase="train"}', window)
+    return join(f"/ on ({RANK}) group_left ()", call("sum without (section) ", seconds), f"{steps} {step_rate}")
+
+
 def not_finite(expression: str) -> str:
     return f"{expression} * 0 != 0"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from grafana.generator.alerts.rule import Group
-from grafana.generator.promql import RANK, RUN, call, host_memory_used, join, not_finite, per_run
+from grafana.generator.promql import RANK, RUN, call, host_memory_used, join, not_finite, per_run, seconds_per_step
 
 _ENDED = "otel_train:ended"
 
@@ -47,11 +47,6 @@ def _goodput() -> str:
 
 def _top(count: int, expression: str) -> str:
     return call(f"topk by ({RUN}) ", count, _unless_ended(expression))
-
-
-def seconds_per_step(matchers: str) -> str:
-    seconds = call("sum without (section) ", f"rate(training_section_time_seconds_total{{{matchers}}}[5m])")
-    return join(f"/ on ({RANK}) group_left ()", seconds, 'rate(training_steps_total{phase="train"}[5m]) > 0')
 
 
 def _mean_step() -> str:

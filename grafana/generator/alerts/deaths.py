@@ -5,15 +5,7 @@ from __future__ import annotations
 from grafana.generator import thresholds as limits
 from grafana.generator.alerts.incidents import Incident, last
 from grafana.generator.alerts.rule import CRITICAL, WARNING, WHO, Alert, Group, Part
-from grafana.generator.promql import (
-    RANK,
-    RUN,
-    RUNNING,
-    call,
-    join,
-    lowest,
-    per_run,
-)
+from grafana.generator.promql import RANK, RUN, RUNNING, call, join, lowest, per_run
 
 _FAILURES = Group("failures", limits.EVENT_INTERVAL)
 _CONTACT = Group("contact", limits.STATE_INTERVAL)
@@ -51,9 +43,8 @@ def _lost_alerts() -> list[Alert | Part]:
         "missing_for", join("-", "time()", lowest(join(f"unless on ({RANK})", was_running, is_seen))), _CONTACT
     )
     in_contact = Part("in_contact", per_run("count", join(f"and on ({RANK})", RUNNING, is_seen)), _CONTACT)
-    missing_for, peers_run = missing.name, in_contact.name
     # A pod may go before its last scrape. If a peer finished, so did this rank.
-    job_finished = join(f"unless on ({RUN})", last('training_rank_state{state="complete"}') + " == 1", peers_run)
+    job_finished = join(f"unless on ({RUN})", last('training_rank_state{state="complete"}') + " == 1", in_contact.name)
     alerts = [
         Alert(
             name="TrainingRankLost",
@@ -66,8 +57,8 @@ def _lost_alerts() -> list[Alert | Part]:
             "or exporter is gone, or cannot be reached.",
         )
         for severity, query, circumstance in (
-            (WARNING, join(f"unless on ({RUN})", missing_for, job_finished), ""),
-            (CRITICAL, join(f"and on ({RUN})", missing_for, peers_run), " while other ranks still run"),
+            (WARNING, join(f"unless on ({RUN})", missing.name, job_finished), ""),
+            (CRITICAL, join(f"and on ({RUN})", missing.name, in_contact.name), " while other ranks still run"),
         )
     ]
     return [missing, in_contact, *alerts]

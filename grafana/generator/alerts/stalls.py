@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from grafana.generator import thresholds as limits
 from grafana.generator.alerts.rule import CRITICAL, WARNING, Alert, Group, Part
-from grafana.generator.promql import RANK, RUN, RUNNING, call, join, lowest, over, per_run, while_running
+from grafana.generator.promql import RANK, RUN, RUNNING, call, join, lowest, over, per_run, while_running, with_label
 
 _STALLS = Group("stalls", limits.STATE_INTERVAL)
 _LONG_STALLS = Group("long-stalls", limits.SLOW_INTERVAL)
@@ -62,20 +62,18 @@ _FROZEN = Part("frozen_since", f"{_HEARTBEAT} < timestamp({_HEARTBEAT}) - {limit
 
 def _suspect() -> str:
     """The best evidence first. Step counts and times are no evidence: all ranks stop within one step."""
-
-    def as_evidence(name: str, ranks: str) -> str:
-        return call("label_replace", ranks, f'"evidence", "{name}", "", ""')
-
     frozen_or_behind = join(
-        "or", as_evidence("heartbeat", _FROZEN.name), as_evidence("collectives", f"{_BEHIND.name} + {_WEAKER}")
+        "or",
+        with_label(_FROZEN.name, "evidence", "heartbeat"),
+        with_label(f"{_BEHIND.name} + {_WEAKER}", "evidence", "collectives"),
     )
     stall_began = per_run("min", _QUIET.name)
     ended_then = join(f"> on ({RUN}) group_left ()", _ENDED.name, join("-", stall_began, limits.MINUTE))
     return join(
         f"or on ({RUN})",
         lowest(join(f"and on ({RANK})", frozen_or_behind, _QUIET.name)),
-        as_evidence("exit", lowest(ended_then)),
-        as_evidence("silence", lowest(_QUIET.name)),
+        with_label(lowest(ended_then), "evidence", "exit"),
+        with_label(lowest(_QUIET.name), "evidence", "silence"),
     )
 
 

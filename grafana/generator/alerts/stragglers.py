@@ -4,7 +4,20 @@ from __future__ import annotations
 
 from grafana.generator import thresholds as limits
 from grafana.generator.alerts.rule import WARNING, WHO, Alert, Group, Part
-from grafana.generator.promql import RANK, RUN, ago, call, duration, highest, join, over, per_run, while_running
+from grafana.generator.promql import (
+    RANK,
+    RUN,
+    ago,
+    call,
+    duration,
+    highest,
+    join,
+    over,
+    per_run,
+    seconds_per_step,
+    while_running,
+    with_label,
+)
 
 _QUICK = Group("stragglers", limits.TREND_INTERVAL)
 _SLOW = Group("stragglers-of-slow-steps", limits.SLOWEST_INTERVAL)
@@ -15,9 +28,7 @@ _STEPS = 'training_steps_total{phase="train"}'
 
 def _per_step(sections: str, window: int) -> str:
     """Not a share of the step, which would rise on all the others while one rank evaluates alone."""
-    seconds = over("rate", f'{_SECTIONS}{{section=~"{sections}"}}', window)
-    steps = over("rate", _STEPS, window) + f" >= {limits.STRAGGLER_STEPS} / {window}"
-    return join(f"/ on ({RANK}) group_left ()", call("sum without (section) ", seconds), steps)
+    return seconds_per_step(f'section=~"{sections}"', window, f">= {limits.STRAGGLER_STEPS} / {window}")
 
 
 def _excess(seconds: str) -> str:
@@ -41,7 +52,7 @@ def _slow_through(window: int, group: Group) -> tuple[Part, ...]:
         "compute": join(f"and on ({RANK})", worst.name, _SECTIONS + '{section="data"}'),
         "unknown": worst.name,
     }
-    labelled = (call("label_replace", ranks, f'"section", "{section}", "", ""') for section, ranks in causes.items())
+    labelled = (with_label(ranks, "section", section) for section, ranks in causes.items())
     return own, lost, worst, Part(f"straggler_{duration(window)}", join(f"or on ({RUN})", *labelled), group)
 
 

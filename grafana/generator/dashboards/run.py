@@ -8,7 +8,7 @@ from grafana.generator.dashboards import panels
 from grafana.generator.dashboards.board import THIS_RUN, link_to, marks, new_dashboard
 from grafana.generator.dashboards.panels import DASHED, LIMIT, TROUBLE, Series, colour, graph, number
 from grafana.generator.dashboards.tables import Label, Value, firing_alerts, table
-from grafana.generator.recording_rules import seconds_per_step
+from grafana.generator.promql import seconds_per_step, with_label
 
 _TRAIN = 'phase="train"'
 _TO_RANK = {"links": link_to("rank", run="run", run_id="run_id", rank="__data.fields.Rank")}
@@ -44,7 +44,7 @@ def _extreme_ranks() -> list[Label | Value]:
         "longest wait for data": f"otel_train:longest_data_waits{{{THIS_RUN}}}",
         "fullest GPU": f"otel_train:fullest_gpus{{{THIS_RUN}}}",
     }
-    ranks = "\nor ".join(f'label_replace({query}, "why", "{why}", "", "")' for why, query in reasons.items())
+    ranks = "\nor ".join(with_label(query, "why", why) for why, query in reasons.items())
     return [
         Label("Why", "why"),
         Label("Rank", "rank", _TO_RANK),
