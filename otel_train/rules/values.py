@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from otel_train import catalog
 from otel_train.rules import thresholds
 from otel_train.rules.placeholders import BadValueError
 from otel_train.rules.texts import from_yaml, template
@@ -46,7 +47,7 @@ def read_values(document: object) -> Values:
         disabled=_disabled(alerts.get("disabled", []), known),
         thresholds=thresholds.resolved(given, monitor.get("interval", "15s")),
         severities=_severities(alerts.get("severities"), known),
-        labels=_labels(alerts.get("labels"), monitor.get("podTargetLabels", [])),
+        labels=_labels(alerts.get("labels"), _target_labels(monitor)),
         runbook_url=_text("alerts.runbookUrl", alerts.get("runbookUrl", ""), _URL, url),
         grafana_url=_text("alerts.grafanaUrl", alerts.get("grafanaUrl", ""), rf"(?!.*\?){_URL}", f"{url}, or a query"),
         data_source_uid=_text("grafana.dataSourceUid", grafana.get("dataSourceUid", "prometheus"), r"[\w-]+", "a uid"),
@@ -79,19 +80,30 @@ def _severities(given: object, known: Mapping[str, list[str]]) -> dict[tuple[str
     return severities
 
 
-def _labels(given: object, pod_labels: object) -> dict[str, str]:
+def _target_labels(monitor: Mapping[str, Any]) -> set[str]:
+    pod_labels, relabelings = monitor.get("podTargetLabels", []), monitor.get("relabelings", [])
     if not isinstance(pod_labels, list):
         raise BadValueError("podMonitor.podTargetLabels must be a list of pod labels, such as [team].")
-    copied = {re.sub(r"\W", "_", str(name)) for name in pod_labels}
+    if not isinstance(relabelings, list):
+        raise BadValueError("podMonitor.relabelings must be a list of relabelings.")
+    relabeled = (_mapping("Each of podMonitor.relabelings", one).get("targetLabel", "") for one in relabelings)
+    names = {re.sub(r"\W", "_", str(name)) for name in (*pod_labels, *relabeled)}
+    if taken := sorted(names & set(catalog.RANK_LABELS)):
+        raise BadValueError(
+            f"podMonitor cannot give targets the label {taken[0]}, which would replace the ranks' own. "
+            "Copy it to another name with podMonitor.relabelings."
+        )
+    return names
+
+
+def _labels(given: object, of_targets: Collection[str]) -> dict[str, str]:
     labels = _mapping("alerts.labels", given)
     for name, value in labels.items():
         _text("A name in alerts.labels", name, r"(?!__)[A-Za-z_]\w*", "a label name of Prometheus, such as cost_center")
         if name in _OWN_LABELS.split():
             raise BadValueError(f"alerts.labels cannot set {name}, which the alerts set themselves.")
-        if name in copied:
-            raise BadValueError(
-                f"alerts.labels cannot set {name}, which podMonitor.podTargetLabels takes from each pod."
-            )
+        if name in of_targets:
+            raise BadValueError(f"alerts.labels cannot set {name}, which podMonitor gives to each target.")
         _text(f"alerts.labels.{name}", value, r"(?s).*", "text in quotes")
     return labels
 

@@ -216,6 +216,12 @@ MISTAKES = [
         "{alerts: {labels: {a_team: ml}}, podMonitor: {podTargetLabels: [a/team]}}",
         "cannot set a_team, which podMonitor",
     ),
+    (
+        "{alerts: {labels: {team: ml}}, podMonitor: {relabelings: [{targetLabel: team, sourceLabels: [a]}]}}",
+        "cannot set team, which podMonitor",
+    ),
+    ("podMonitor: {podTargetLabels: [run]}", "the label run, which would replace"),
+    ("podMonitor: {relabelings: [{targetLabel: rank}]}", "the label rank, which would replace"),
     ("podMonitor: {podTargetLabels: team}", "podTargetLabels"),
     ("alerts: {labels: {team: 7}}", "labels.team"),
     ("alerts: {grafanaUrl: grafana.example.com}", "grafanaUrl"),
@@ -234,6 +240,14 @@ def test_both_refuse_a_mistake_and_name_it(text, cause):
     assert (command.exit_code, command.stdout, chart.returncode) == (1, "", 1)
     assert re.search(cause, command.stderr)
     assert re.search(cause, chart.stderr)
+
+
+@pytest.mark.parametrize("monitor", [{"dropMetrics": "*_bucket"}, {"relabelings": [{"action": "drop", "regex": "("}]}])
+def test_the_chart_refuses_a_pattern_that_would_stop_all_scraping(monitor):
+    chart = by_chart({"podMonitor": monitor})
+
+    assert chart.returncode == 1
+    assert "error parsing regexp" in chart.stderr
 
 
 @pytest.mark.parametrize("content", [b"alerts: [", b"\x80\x81", b"- alerts"])

@@ -38,10 +38,15 @@
     {{- fail (printf "alerts.labels cannot set %s, which the alerts set themselves." $name) -}}
   {{- end -}}
 {{- end -}}
-{{- range .Values.podMonitor.podTargetLabels -}}
+{{- $targetLabels := default list .Values.podMonitor.podTargetLabels -}}
+{{- range .Values.podMonitor.relabelings }}{{ $targetLabels = append $targetLabels (default "" .targetLabel) }}{{ end -}}
+{{- range $targetLabels -}}
   {{- $name := regexReplaceAll `\W` . "_" -}}
+  {{- if has $name (list "run" "run_id" "rank") -}}
+    {{- fail (printf "podMonitor cannot give targets the label %s, which would replace the ranks' own. Copy it to another name with podMonitor.relabelings." $name) -}}
+  {{- end -}}
   {{- if kindIs "string" (index (default dict $alerts.labels) $name) -}}
-    {{- fail (printf "alerts.labels cannot set %s, which podMonitor.podTargetLabels takes from each pod." $name) -}}
+    {{- fail (printf "alerts.labels cannot set %s, which podMonitor gives to each target." $name) -}}
   {{- end -}}
 {{- end -}}
 {{- end }}

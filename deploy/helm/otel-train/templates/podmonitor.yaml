@@ -1,10 +1,7 @@
 {{- if .Values.podMonitor.enabled }}
-{{- $targetLabels := default list .Values.podMonitor.podTargetLabels }}
-{{- range .Values.podMonitor.relabelings }}{{ $targetLabels = append $targetLabels (default "" .targetLabel) }}{{ end }}
-{{- range $targetLabels }}
-  {{- if has (regexReplaceAll `\W` . "_") (list "run" "run_id" "rank") }}
-    {{- fail (printf "podMonitor cannot give targets the label %s, which would replace the ranks' own. Copy it to another name with podMonitor.relabelings." .) }}
-  {{- end }}
+{{- /* Helm's patterns are Go's, as Prometheus's are, so this fails with the cause for one that Prometheus would refuse. */}}
+{{- range append (default list .Values.podMonitor.relabelings) (dict "regex" .Values.podMonitor.dropMetrics) }}
+  {{- $_ := mustRegexMatch (toString (default "" .regex)) "" }}
 {{- end }}
 # Not a ServiceMonitor: before Prometheus 3, discovery through endpoints misses native sidecars.
 apiVersion: monitoring.coreos.com/v1
