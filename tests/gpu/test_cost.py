@@ -26,7 +26,8 @@ def test_the_launcher_adds_no_sync_to_a_launch_bound_step(start, scrape, on_gpu,
     slowdown = statistics.mean(paces[1::2]) / statistics.mean(paces[::2]) - 1
     error = (sum(statistics.pvariance(side) / max(pairs - 1, 1) for side in (paces[::2], paces[1::2]))) ** 0.5
     step = statistics.median(seconds.values())
-    measured(f"A step of {step * 1000:.1f} ms is {slowdown:+.2%} slower, with a standard error of {error:.2%}.")
+    verdict = f"The target of 1% is {'met' if slowdown < 0.01 else 'MISSED'}."
+    measured(f"A step of {step * 1000:.1f} ms is {slowdown:+.2%} slower (standard error {error:.2%}). {verdict}")
     metrics = scrape()
     assert metrics.summary("steps_total")["steps_total"] == pairs * (1 + turns) * steps
     assert len(metrics.select("training_gradient_norm")) == len(metrics.select("training_loss")) == pairs
