@@ -135,6 +135,18 @@ def hang_in_a_second_loop(run, hang):
         hang()
 
 
+def hang_before_an_error_in_the_loop(run, hang):
+    def loop():
+        for _ in range(2):
+            run.step(1.0)
+            if run.summary()["step"] == 2:
+                hang()
+                raise ValueError
+
+    with contextlib.suppress(ValueError):
+        loop()
+
+
 def hang_with_no_loop_in_python(run, hang):
     list(map(run.step, [1.0, 1.0]))
     hang()
@@ -145,6 +157,7 @@ def hang_with_no_loop_in_python(run, hang):
     [
         *(upload_after_the_loop, upload_before_a_break, hang_in_the_loop, hang_between_epochs),
         *(hang_in_a_handler_of_the_loop, hang_in_a_second_training, hang_in_a_second_loop, hang_with_no_loop_in_python),
+        hang_before_an_error_in_the_loop,
     ],
 )
 def test_work_after_the_loop_is_told_from_a_hang_inside_it(rank, script):

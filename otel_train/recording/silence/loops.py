@@ -49,6 +49,8 @@ def has_left_loop(step: Calls, present: Calls, *, is_last_step: bool) -> bool:
         if code is not other_code:
             return False  # The same call goes on in other code, as after a graph break in torch.compile.
         if _flow(code).index(then) != _flow(code).index(now):
+            if not _flow(code).can_return(now):
+                return False  # It is in a branch of the loop that ends in `raise`, and so has not finished.
             break
     else:
         return False
@@ -67,6 +69,7 @@ class _Flow:
         bytecode = dis.Bytecode(code)
         instructions = list(bytecode)
         self._offsets = [one.offset for one in instructions]
+        self._returns = [one.offset for one in instructions if one.opname.startswith("RETURN_")]
         self._next: list[list[int]] = [[] for _ in instructions]
         for index, one in enumerate(instructions):
             if one.opname not in _NEVER_FALL_THROUGH and index + 1 < len(instructions):
@@ -80,6 +83,9 @@ class _Flow:
     def index(self, offset: int) -> int:
         """Return the instruction at an offset, which may point into the caches behind it."""
         return bisect.bisect_right(self._offsets, offset) - 1
+
+    def can_return(self, start: int) -> bool:
+        return any(self.leads(start, offset) for offset in self._returns)
 
     def leads(self, start: int, goal: int) -> bool:
         """Whether the code can get from one offset to the other. From an offset to itself, that takes a loop."""
