@@ -25,6 +25,8 @@ STALL_LIMIT_VARIABLE, MUTE_VARIABLE = "OTEL_TRAIN_STALL_LIMIT", "OTEL_TRAIN_MUTE
 # Set by `otel-train run`, to a folder in which ranks make themselves known.
 LAUNCH_VARIABLE = "_OTEL_TRAIN_LAUNCH"
 NOTIFY_VARIABLE = "OTEL_TRAIN_NOTIFY"
+RECORDS_VARIABLE = "OTEL_TRAIN_RECORDS"
+RECORDS_DAYS_VARIABLE, RECORDS_MB_VARIABLE = "OTEL_TRAIN_RECORDS_DAYS", "OTEL_TRAIN_RECORDS_MB"
 ENDPOINT_VARIABLES = {
     option: f"OTEL_TRAIN_{option.upper()}"
     for option in ("tls_cert", "tls_key", "tls_client_ca", "token_file", "file_sd", "advertise_host")
@@ -81,6 +83,6 @@ def exporter_fingerprint() -> str:
 
     The receivers of notifications, if there are any, have a digest of their own after a plus sign.
     """
-    names = ("OTEL_EXPORTER_", "OTEL_METRIC", "OTEL_LOGS_", *ENDPOINT_VARIABLES.values())
+    names = ("OTEL_EXPORTER_", "OTEL_METRIC", "OTEL_LOGS_", RECORDS_VARIABLE, *ENDPOINT_VARIABLES.values())
     wanted = sorted(item for item in os.environ.items() if item[0].startswith(names))
     return "+".join(digest(ascii(part).encode(), 8) for part in (wanted, *filter(None, [notify_urls()])))

@@ -36,6 +36,8 @@ def state(tmp_path, monkeypatch):
     path = tmp_path / "state"
     monkeypatch.setenv("OTEL_TRAIN_DIR", str(path))
     monkeypatch.setenv("OTEL_TRAIN_SERVE", "0")
+    monkeypatch.setenv("OTEL_TRAIN_RECORDS", "off")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home-state"))
     monkeypatch.setenv("OTEL_EXPORTER_PROMETHEUS_PORT", "0")
     yield path
     status = presence.read_status(StateDirectory(path))

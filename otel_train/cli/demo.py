@@ -15,10 +15,10 @@ from otel_train.cli import options
 from otel_train.cli.serve import start_service
 from otel_train.demo.job import FAULTS, FAULTY_RANK, RANKS, training_job
 from otel_train.demo.memory_limit import NoMemoryLimitError
+from otel_train.diagnosis.rank_status import rank_status
 from otel_train.export.endpoint import Endpoint
 from otel_train.export.exporter import StopSignals
 from otel_train.export.service import Service
-from otel_train.export.status import rank_status
 from otel_train.store.directory import StateDirectory
 from otel_train.store.scanner import Scan
 from otel_train.store.viewing import views_of
@@ -39,6 +39,7 @@ _REDRAW_SECONDS = 0.5
 @options.directory
 @options.endpoint
 @options.linger
+@options.records
 def demo(
     fault: str | None,
     fault_step: int,
@@ -47,6 +48,7 @@ def demo(
     directory: StateDirectory,
     endpoint: Endpoint,
     linger: float,
+    records: str | None,
 ) -> None:
     """Train a small transformer on 2 ranks, and export it. Ctrl-C stops it."""
     if importlib.util.find_spec("torch") is None:
@@ -55,7 +57,7 @@ def demo(
     if fault and fault_step > steps:
         raise click.UsageError(f"The fault at step {fault_step} would never come. Lower --fault-step or raise --steps.")
     signals = StopSignals()
-    service = start_service(directory, endpoint, settings.DEFAULT_RETAIN)
+    service = start_service(directory, endpoint, settings.DEFAULT_RETAIN, records=records)
     click.get_current_context().call_on_close(service.close)
     click.echo(f"Open {service.url}/ for the status page. Prometheus scrapes {service.url}/metrics")
     run_id = settings.variable(settings.RUN_ID_VARIABLE) or os.urandom(6).hex()

@@ -89,6 +89,14 @@ notify = click.option(
     show_envvar=True,
     help="Send warnings to this webhook or Apprise URL. May be repeated.",
 )
+records = click.option(
+    "--records",
+    metavar="DIR",
+    envvar=settings.RECORDS_VARIABLE,
+    show_envvar=True,
+    callback=_given,
+    help="The folder of the runs' records, or off.  [default: ~/.local/state/otel-train]",
+)
 
 
 def refuse_stray_url(word: str) -> None:

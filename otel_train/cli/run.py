@@ -23,6 +23,7 @@ from otel_train.export.telling.teller import Teller
 from otel_train.launcher.command import start_like_a_shell, undo_our_start_up
 from otel_train.launcher.signals import BlockedSignals
 from otel_train.model.kinds import parse_kinds
+from otel_train.records.folder import records_path
 from otel_train.store.directory import StateDirectory
 
 if TYPE_CHECKING:
@@ -110,6 +111,7 @@ def _kinds(context: click.Context, option: click.Parameter, texts: tuple[str, ..
 @options.directory
 @options.endpoint
 @options.linger
+@options.records
 @log_options
 def run(
     command: tuple[str, ...],
@@ -124,6 +126,7 @@ def run(
     directory: StateDirectory,
     endpoint: Endpoint,
     linger: float,
+    records: str | None,
     log_options: Callable[[], LogOptions],
 ) -> None:
     """Run an unmodified job and export it: otel-train run -- torchrun train.py"""
@@ -135,7 +138,11 @@ def run(
         parse_kinds([settings.variable(settings.MUTE_VARIABLE) or ""])
     except ValueError as error:
         raise click.UsageError(f"Invalid value for {settings.MUTE_VARIABLE}: {error}") from error
-    reactions = Reactions(teller=Teller(directory), is_quiet=quiet, stop_on=stop_on, stop_grace=stop_grace)
+    # Where another process serves, as a sidecar does, it is up to that one whether there is a record.
+    kept_in = None if settings.sdk_disabled() else records_path(records, has_default=settings.serving_wanted())
+    reactions = Reactions(
+        teller=Teller(directory), is_quiet=quiet, stop_on=stop_on, stop_grace=stop_grace, records=kept_in
+    )
     try:
         reactions.teller.add_notifications(notify)
     except NotifyError as error:
@@ -157,6 +164,7 @@ def run(
         settings.PEAK_VARIABLE: peak_flops,
         settings.STALL_LIMIT_VARIABLE: stall_limit,
         settings.NAN_ORIGIN_VARIABLE: 1 if nan_origin else None,
+        settings.RECORDS_VARIABLE: (kept_in or "off") if records else None,
         settings.NOTIFY_VARIABLE: " ".join(notify) or None,
     }
     os.environ.update({name: str(value) for name, value in given.items() if value is not None})

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from otel_train import settings
 from otel_train.cli import options
 from otel_train.cli.log_options import log_options
 from otel_train.export.endpoint import Endpoint
@@ -16,6 +17,7 @@ from otel_train.export.otlp import OtlpSetupError
 from otel_train.export.service import Service
 from otel_train.export.telling import NotifyError
 from otel_train.listening import ListenError
+from otel_train.records.folder import records_path
 from otel_train.store.directory import StateDirectory
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ _SHORTEST_SCAN_SECONDS = 0.5
 @options.linger
 @options.retain
 @options.notify
+@options.records
 @log_options
 def serve(
     patterns: tuple[str, ...],
@@ -47,6 +50,7 @@ def serve(
     linger: float,
     retain: float,
     notify: tuple[str, ...],
+    records: str | None,
     log_options: Callable[[], LogOptions],
 ) -> None:
     """Serve this node's ranks until signalled, and push them if an OTLP endpoint is set."""
@@ -56,7 +60,7 @@ def serve(
     signals = StopSignals(keep_ignored_sigterm=True)
     log_to_stderr()
     follower = _follow(patterns, directory, log_options(), retain) if patterns else None
-    service = start_service(directory, endpoint, retain, stay_up=stay_up, notify=notify)
+    service = start_service(directory, endpoint, retain, stay_up=stay_up, notify=notify, records=records)
     click.get_current_context().call_on_close(service.close)
     if follower:
         service.scanner.own_samples = follower.own_samples
@@ -83,10 +87,18 @@ def _follow(patterns: tuple[str, ...], directory: StateDirectory, log_options: L
 
 
 def start_service(
-    directory: StateDirectory, endpoint: Endpoint, retain: float, *, stay_up: bool = False, notify: Sequence[str] = ()
+    directory: StateDirectory,
+    endpoint: Endpoint,
+    retain: float,
+    *,
+    records: str | None,
+    stay_up: bool = False,
+    notify: Sequence[str] = (),
 ) -> Service:
     log_to_stderr()
+    # A sidecar's home goes with its pod.
+    folder = records_path(records, has_default=not stay_up and directory.path != settings.POD_DIRECTORY)
     try:
-        return Service(directory, endpoint, retain, stay_up=stay_up, notify=notify)
+        return Service(directory, endpoint, retain, stay_up=stay_up, notify=notify, records=folder)
     except (ListenError, NotifyError, OtlpSetupError) as error:
         raise click.ClickException(str(error)) from error

@@ -19,16 +19,29 @@ from otel_train.model.text import for_terminal
 from otel_train.store import strict_json
 
 _STATE_STYLES = {catalog.RUNNING: "green", catalog.FAILED: "bold red", catalog.KILLED: "bold red"}
-_SEVERITY_STYLES = {kinds.NOTICE: "cyan", kinds.WARNING: "yellow", kinds.CRITICAL: "bold red"}
+SEVERITY_STYLES = {kinds.NOTICE: "cyan", kinds.WARNING: "yellow", kinds.CRITICAL: "bold red"}
 _LEFT = ("State", "Stage")
 _HEADERS = ("Rank", *_LEFT, "Step", "Done", "ETA", "Loss", "Throughput", "Memory", "Last step")
 _WIDTH_WHEN_PIPED = 300
 
 
-def show_tables(updates: Iterable[dict[str, Any]], directory: str, *, in_place: bool) -> None:
+def new_console() -> Console:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _WIDTH_WHEN_PIPED
+    return console
+
+
+def rank_table(ranks: Iterable[dict[str, Any]]) -> Table:
+    columns = (Column(name, justify="left" if name in _LEFT else "right", overflow="fold") for name in _HEADERS)
+    table = Table(*columns, box=None, padding=(0, 1, 0, 0))
+    for rank in ranks:
+        table.add_row(*_cells(rank))
+    return table
+
+
+def show_tables(updates: Iterable[dict[str, Any]], directory: str, *, in_place: bool) -> None:
+    console = new_console()
     views = (Group(*_parts(update, directory)) for update in updates)
     if in_place and console.is_terminal:
         with Live(console=console, auto_refresh=False) as live:
@@ -46,24 +59,21 @@ def _parts(status: dict[str, Any], directory: str) -> Iterator[RenderableType]:
     for rank in status["ranks"]:
         runs.setdefault((rank["run"], rank["run_id"]), []).append(rank)
     for (run, run_id), ranks in runs.items():
-        yield Text.assemble(_text(run, "bold"), " ", _text(f"({run_id})", "dim"))
-        columns = (Column(name, justify="left" if name in _LEFT else "right", overflow="fold") for name in _HEADERS)
-        table = Table(*columns, box=None, padding=(0, 1, 0, 0))
-        for rank in ranks:
-            table.add_row(*_cells(rank))
-        yield table
+        yield Text.assemble(plain_text(run, "bold"), " ", plain_text(f"({run_id})", "dim"))
+        yield rank_table(ranks)
         yield Text()
     if not runs:
-        yield _text(f"No ranks in {directory}.")
+        yield plain_text(f"No ranks in {directory}.")
+        yield Text("`otel-train runs` lists the runs that have ended, and `otel-train report` tells of the newest.")
     if status["files_skipped"]:
-        yield _text(f"Rank files skipped: {status['files_skipped']}.", "yellow")
+        yield plain_text(f"Rank files skipped: {status['files_skipped']}.", "yellow")
 
 
 def _finding(finding: Finding, now: float) -> Iterator[Text]:
     """A finding that is over gets one line, and none if it was only a pause."""
     summary, *details = lines_of(finding)
     if finding.ended is None:
-        yield Text.assemble((f"{finding.severity}: ", _SEVERITY_STYLES[finding.severity]), (summary, "bold"))
+        yield Text.assemble((f"{finding.severity}: ", SEVERITY_STYLES[finding.severity]), (summary, "bold"))
         yield from map(Text, (*details, ""))
     elif not finding.was_only_a_pause:
         yield Text(f"ended {duration(max(now - finding.ended, 1))} ago, as {finding.outcome}: {summary}\n", "dim")
@@ -72,16 +82,16 @@ def _finding(finding: Finding, now: float) -> Iterator[Text]:
 def _cells(rank: dict[str, Any]) -> list[Text]:
     running, loss, eta = rank["state"] == catalog.RUNNING, rank["loss"], rank["eta_seconds"]
     return [
-        _text("command" if rank["rank"] == catalog.COMMAND_RANK else str(rank["rank"])),
-        _text("waiting" if rank["waiting"] else rank["state"], _STATE_STYLES.get(rank["state"], "")),
-        _text(rank["stage"] or ""),
-        _text(_number(rank["step"], ".0f")),
-        _text(_number(rank["progress"], ".0%")),
-        _text(str(datetime.timedelta(seconds=round(eta))) if running and _is_number(eta) and eta < 1e9 else ""),
-        _text(_number(loss, ".4g"), "bold red" if isinstance(loss, str) else ""),
-        _text(_throughput(rank) if running else ""),
-        _text(_memory(rank)),
-        _text("" if rank["silent_seconds"] is None else f"{duration(max(rank['silent_seconds'], 0.001))} ago"),
+        plain_text("command" if rank["rank"] == catalog.COMMAND_RANK else str(rank["rank"])),
+        plain_text("waiting" if rank["waiting"] else rank["state"], _STATE_STYLES.get(rank["state"], "")),
+        plain_text(rank["stage"] or ""),
+        plain_text(_number(rank["step"], ".0f")),
+        plain_text(_number(rank["progress"], ".0%")),
+        plain_text(str(datetime.timedelta(seconds=round(eta))) if running and _is_number(eta) and eta < 1e9 else ""),
+        plain_text(_number(loss, ".4g"), "bold red" if isinstance(loss, str) else ""),
+        plain_text(_throughput(rank) if running else ""),
+        plain_text(_memory(rank)),
+        plain_text("" if rank["silent_seconds"] is None else f"{duration(max(rank['silent_seconds'], 0.001))} ago"),
     ]
 
 
@@ -108,6 +118,6 @@ def _number(value: float | str | None, style: str) -> str:
     return format(value, style) if _is_number(value) else str(value or "")
 
 
-def _text(text: str, style: str = "") -> Text:
+def plain_text(text: str, style: str = "") -> Text:
     """Show text as it is, since a user's names may look like markup."""
     return Text(for_terminal(text), style)

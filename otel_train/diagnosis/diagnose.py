@@ -8,6 +8,7 @@ from otel_train.diagnosis.checks import (
     checkpoints,
     failure,
     gpu_fault,
+    lost,
     memory,
     nonfinite,
     not_learning,
@@ -21,11 +22,11 @@ from otel_train.diagnosis.past import Past
 from otel_train.model import kinds
 from otel_train.store.view import RankView
 
-# Only Prometheus can see that a rank is lost, since its exporter goes with it.
 CHECKS: dict[str, Callable[[Job], Finding | None]] = {
     kinds.GPU_FAULT: gpu_fault.check,
     kinds.NONFINITE_LOSS: nonfinite.check_loss,
     kinds.NONFINITE_GRADIENTS: nonfinite.check_gradients,
+    kinds.LOST: lost.check,
     kinds.FAILURE: failure.check,
     kinds.RESTART_LOOP: trends.check_restarts,
     kinds.STALL: stall.check,
@@ -44,12 +45,13 @@ def diagnose(
     now: float,
     past: Past | None = None,
     on_error: Callable[[str, Exception], None] | None = None,
+    out_of_contact: Sequence[RankView] = (),
 ) -> list[Finding]:
     """Return the findings of one run. Without its past, trends are not seen.
 
     With `on_error`, a check that raises is reported there by its kind, and the others still run.
     """
-    job, findings = Job(ranks, now, past or Past()), []
+    job, findings = Job(ranks, now, past or Past(), out_of_contact), []
     for kind, check in CHECKS.items():
         try:
             if finding := check(job):

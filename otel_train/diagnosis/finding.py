@@ -29,6 +29,7 @@ class Finding(NamedTuple):
     follows: str | None = None  # the kind of the finding that explains this one
     muted: bool = False
     number: int = 1  # This counts the run's findings of one kind.
+    judged_by: str | None = None  # the other node that has found and notified it
 
     @property
     def identity(self) -> tuple[str, str, str, int]:

@@ -12,10 +12,13 @@ from otel_train.store.view import RankView
 
 
 class Job:
-    def __init__(self, views: Sequence[RankView], now: float, past: Past) -> None:
+    def __init__(
+        self, views: Sequence[RankView], now: float, past: Past, out_of_contact: Sequence[RankView] = ()
+    ) -> None:
         self.name, self.run_id, _ = views[0].key
         self.now = now
         self.past = past
+        self.out_of_contact = out_of_contact  # the last views of ranks on other nodes, which are not among `ranks`
         self.command = next((rank for rank in views if rank.key.rank == catalog.COMMAND_RANK), None)
         self.ranks = sorted((rank for rank in views if rank is not self.command), key=lambda rank: rank.key.rank)
         self.running = [rank for rank in self.ranks if rank.state == catalog.RUNNING]

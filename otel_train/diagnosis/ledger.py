@@ -68,7 +68,7 @@ def updated(ledger: Ledger, findings: Sequence[Finding], at: Circumstances) -> L
         if _is_over(latest[kind], at):
             has_moved_on = at.is_running or (at.is_complete and kind == kinds.STALL)
             outcome = _OUTCOMES.get(kind, "it is no longer seen") if has_moved_on else JOB_ENDED
-            latest[kind] = Entry(latest[kind].finding._replace(ended=at.now, outcome=outcome), at.now)
+            latest[kind] = Entry(latest[kind].finding._replace(ended=at.now, outcome=outcome, judged_by=None), at.now)
     return Ledger((*_most_worth_keeping(older, MAX_ENTRIES - len(latest)), *latest.values()))
 
 
@@ -85,11 +85,13 @@ def _continued(entry: Entry, finding: Finding, now: float) -> Entry:
     if finding.ended is not None:
         # A restart wipes the evidence, so what was said while it lasted stays.
         has_changed = known.ended is None
-        return Entry(known._replace(ended=finding.ended, outcome=finding.outcome), now) if has_changed else entry
+        ended = known._replace(ended=finding.ended, outcome=finding.outcome, judged_by=None)
+        return Entry(ended, now) if has_changed else entry
     finding = finding._replace(
         number=known.number,
         since=min(known.since, finding.since),
         severity=known.severity if known.reaches(finding.severity) else finding.severity,
+        judged_by=known.judged_by if known.reaches(finding.severity) else None,
         # The steps before a NaN leave the journal soon after it.
         evidence=known.evidence
         if set(finding.evidence) < set(known.evidence) and finding.summary == known.summary

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from otel_train.diagnosis.finding import Finding
 from otel_train.model.places import Frame, place_of
 from otel_train.model.text import for_terminal
 
-_MAX_RANGES = 8
+_MAX_RANGES, _MAX_SHARES = 8, 6
 
 # The ranks of a large job are mostly in the same few places.
 where_of = functools.lru_cache(maxsize=1024)(place_of)
@@ -57,6 +58,15 @@ def duration(seconds: float) -> str:
 
 def size(amount: float) -> str:
     return f"{amount / 2**30:.2f} GiB" if amount >= 2**30 else f"{amount / 2**20:.0f} MiB"
+
+
+def shares(seconds_of_ranks: Iterable[Mapping[str, float]]) -> str:
+    totals: dict[str, float] = defaultdict(float)
+    for seconds in seconds_of_ranks:
+        for name, part in seconds.items():
+            totals[name] += part
+    largest = sorted(totals.items(), key=lambda item: -item[1])[:_MAX_SHARES]
+    return ", ".join(f"{name} {part / sum(totals.values()):.0%}" for name, part in largest if part)
 
 
 def at_step(step: float | None, preposition: str = "at") -> str:

@@ -29,6 +29,7 @@ class Access:
         self._tls = _FromFiles(lambda: _tls_context(cert, key, client_ca), *tls_files) if cert else None
         token_file = endpoint.token_file
         self._token = _FromFiles(lambda: _read_token(token_file), token_file) if token_file else None
+        self.admits_anyone = not (token_file or client_ca)
         self.scheme = "https" if cert else "http"
 
     def secure(self, connection: socket.socket) -> socket.socket:

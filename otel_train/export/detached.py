@@ -15,6 +15,7 @@ from otel_train.export.monitor import PeriodicTask
 from otel_train.export.otlp import OtlpSetupError
 from otel_train.export.telling import NotifyError
 from otel_train.listening import ListenError
+from otel_train.records.folder import records_path
 from otel_train.store import locks, presence
 from otel_train.store.directory import StateDirectory
 from otel_train.store.scanner import Scan
@@ -35,7 +36,9 @@ class DetachedExporter:
         self._lock = lock
         self._started_by = started_by
         self._port_due = time.monotonic() + _HANDOVER_SECONDS
-        self._exporter = Exporter(directory, settings.DEFAULT_RETAIN)
+        self._exporter = Exporter(
+            directory, settings.DEFAULT_RETAIN, records_path(settings.variable(settings.RECORDS_VARIABLE))
+        )
         self._problems: list[str] = []
         self._status: presence.ExporterStatus | None = None
         self._last_running = time.monotonic()
@@ -43,6 +46,10 @@ class DetachedExporter:
         self._began = time.time()
         # The receivers that this job has named should not hear of jobs that had ended before it.
         self._exporter.is_to_be_told = self._is_of_current_run
+        # Nor should its folder get the records of those jobs.
+        self._exporter.keeper.is_wanted = lambda head: (
+            head.run_id == started_by or any(rank.heartbeat >= self._began for rank in head.ranks)
+        )
         self._exporter.monitor.add_output("the check for running ranks", self._note_running_ranks)
         self._exporter.tasks.append(PeriodicTask("the upkeep of the port", _PORT_SECONDS, self._listen_or_give_way))
 

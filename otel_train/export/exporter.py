@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import logging
 import signal
@@ -13,7 +14,6 @@ from otel_train.diagnosis.finding import Finding
 from otel_train.export.access import Access
 from otel_train.export.endpoint import Endpoint
 from otel_train.export.file_sd import TargetFile
-from otel_train.export.history import History
 from otel_train.export.http import MetricsServer
 from otel_train.export.judge import Judge
 from otel_train.export.lingering import Lingering
@@ -24,6 +24,7 @@ from otel_train.export.resource import exporter_resource
 from otel_train.export.scrapers import Scrapers
 from otel_train.export.telling.teller import Teller
 from otel_train.listening import ListenError, listen
+from otel_train.records.keeper import Keeper
 from otel_train.store.directory import StateDirectory
 from otel_train.store.scanner import Scan, Scanner, request_stacks
 from otel_train.store.viewing import views_of
@@ -32,6 +33,8 @@ logger = logging.getLogger("otel_train")
 
 _TARGET_FILE_SECONDS = 2.0
 _SECOND_LOOK_SECONDS = 0.5
+# Other nodes may be waiting for the findings in the record.
+_RECORD_JUDGING_SECONDS = 1.5
 
 
 class StopSignals:
@@ -59,11 +62,11 @@ def collect_garbage_rarely() -> None:
 
 
 class Exporter:
-    def __init__(self, directory: StateDirectory, retain: float) -> None:
+    def __init__(self, directory: StateDirectory, retain: float, records: str | None) -> None:
         collect_garbage_rarely()
         self.scanner = Scanner(directory, retain)
         self._resource = exporter_resource(directory)
-        self._history = History()
+        self.keeper = Keeper(directory, records)
         self._server: MetricsServer | None = None
         self._push: OtlpPush | None = None
         self._target_file: TargetFile | None = None
@@ -72,24 +75,25 @@ class Exporter:
         self.monitor = Monitor(self.scanner)
         self.judge = Judge(directory)
         # The outputs that come after this one find the scan's findings in `judge.findings`.
-        self.monitor.add_output("the diagnosis", lambda scan: self.judge.update(views_of(scan), scan.time))
+        self.monitor.add_output("the diagnosis", self._judge_and_record)
         self.teller = Teller(directory)
         self.is_to_be_told: Callable[[Finding], bool] = lambda finding: True
         self._is_closing = False
+        self._judged_at = 0.0
         self.monitor.add_output("the telling of findings", self._tell)
-        self.monitor.add_output("the status page's curves", self._history.record)
         self.monitor.add_output(
             "the requests for stacks", lambda scan: request_stacks(directory, scan.ranks, scan.time)
         )
         self.tasks = [
             PeriodicTask("the target file", _TARGET_FILE_SECONDS, self._restore_target_file),
             PeriodicTask("the second look at a new finding", _SECOND_LOOK_SECONDS, self._look_again),
+            PeriodicTask("the curves", POLL_SECONDS, self._extend_curves),
         ]
 
     def listen(self, endpoint: Endpoint) -> None:
         access, listener = Access(endpoint), listen(endpoint.host, endpoint.port)
         reader, scrapers = PrometheusReader(self._resource), Scrapers(self.scanner.directory)
-        server = MetricsServer(listener, access, self.scanner, reader, self._history, scrapers, self.judge)
+        server = MetricsServer(listener, access, self.scanner, reader, self.keeper, scrapers, self.judge)
         server.otlp_failed = self.otlp_failed
         address = server.address(endpoint.advertise_host)
         try:
@@ -130,14 +134,33 @@ class Exporter:
             self._server.close()
         closing = time.monotonic()
         self.last_scan()
+        self.keeper.close()
         if self._push:
             self._push.close()
         self.teller.wait_for_receivers(closing)
 
     def last_scan(self) -> Scan | None:
         """Judge once more, and tell all that was held back."""
+        self.judge.wait_for_peers(self.monitor.scan)
         self._is_closing = True
         return self.monitor.scan()
+
+    def _judge_and_record(self, scan: Scan) -> None:
+        views = views_of(scan)
+        self._judged_at = time.monotonic()
+        try:
+            self.judge.update(views, scan.time, is_last=self._is_closing)
+        finally:
+            self.keeper.note(scan.ranks, views, scan.time, self.judge.verdicts())
+
+    def _extend_curves(self) -> None:
+        if self.monitor.latest and self.keeper.seconds_to_next_scan(time.time()) <= 0:
+            if self.keeper.records and time.monotonic() - self._judged_at >= _RECORD_JUDGING_SECONDS:
+                self.monitor.scan()
+            else:
+                with contextlib.suppress(OSError):  # The monitor reports that.
+                    scan = self.scanner.scan()
+                    self.keeper.note(scan.ranks, views_of(scan), scan.time, {})
 
     def _tell(self, scan: Scan) -> None:
         self.teller.tell(list(filter(self.is_to_be_told, self.judge.findings)), scan.time, is_last=self._is_closing)

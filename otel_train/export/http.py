@@ -1,4 +1,4 @@
-"""The exporter's routes: `/metrics`, `/healthz`, and the status page at `/` with its `/status.json`."""
+"""The exporter's routes: `/metrics`, `/healthz`, `/status.json`, and the page at `/` with its data."""
 
 from __future__ import annotations
 
@@ -13,17 +13,22 @@ import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
+from urllib.parse import parse_qsl
 
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
 from otel_train.export.access import Access
-from otel_train.export.history import History
 from otel_train.export.judge import Judge
+from otel_train.export.owner import is_own_user
 from otel_train.export.page import status_page
 from otel_train.export.prometheus import PrometheusReader
 from otel_train.export.scrapers import Scrapers
+from otel_train.export.shelf import Shelf
 from otel_train.export.status import node_status
+from otel_train.export.status_curves import status_curves
+from otel_train.records.keeper import Keeper
 from otel_train.store.scanner import Scan, Scanner
+from otel_train.store.viewing import views_of
 
 logger = logging.getLogger("otel_train")
 
@@ -42,7 +47,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         access: Access,
         scanner: Scanner,
         reader: PrometheusReader,
-        history: History,
+        keeper: Keeper,
         scrapers: Scrapers,
         judge: Judge,
     ) -> None:
@@ -51,7 +56,8 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         self.socket = listener
         self.scanner = scanner
         self.reader = reader
-        self.history = history
+        self.keeper = keeper
+        self.shelf = Shelf(keeper)
         self.scrapers = scrapers
         self.judge = judge
         self.access = access
@@ -95,7 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(HTTPStatus.UNAUTHORIZED, b"Send the token as a bearer token, or as any user's password.\n")
         elif path == "/":
             self._reply(HTTPStatus.OK, status_page().html, "text/html; charset=utf-8")
-        elif path not in ("/metrics", "/healthz", "/status.json"):
+        elif path not in ("/metrics", "/healthz", "/status.json", "/runs.json", "/report.json"):
             self._reply(HTTPStatus.NOT_FOUND, b"Not found. The metrics are at /metrics.\n")
         elif (scan := self._scan()) is None:
             return
@@ -103,6 +109,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_health(scan)
         elif path == "/status.json":
             self._send_status(scan)
+        elif path == "/runs.json":
+            self._send_runs(scan)
+        elif path == "/report.json":
+            self._send_report(scan)
         else:
             self._send_metrics(scan)
 
@@ -131,9 +141,39 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(HTTPStatus.OK, f"ok, but skipping rank files: {skipped}\n".encode() if skipped else b"ok\n")
 
     def _send_status(self, scan: Scan) -> None:
-        self.server.history.record(scan)
-        status = {**node_status(scan, self.server.judge), "curves": self.server.history.as_json()}
-        self._reply(HTTPStatus.OK, json.dumps(status).encode(), "application/json")
+        status = node_status(scan, self.server.judge)
+        self.server.keeper.note(scan.ranks, views_of(scan), scan.time, self.server.judge.verdicts())
+        self._send_json({**status, "curves": list(status_curves(self.server.keeper))})
+
+    def _send_runs(self, scan: Scan) -> None:
+        self._catch_up(scan)
+        runs = self.server.shelf.runs(scan.time, with_ended=self._may_see_records())
+        self._send_json({"time": scan.time, "files_skipped": sum(scan.skipped.values()), "runs": runs})
+
+    def _send_report(self, scan: Scan) -> None:
+        self._catch_up(scan)
+        query = dict(parse_qsl(self.path.partition("?")[2]))
+        report = self.server.shelf.report(
+            query.get("run", ""), scan.time, with_curves=query.get("curves") != "0", with_ended=self._may_see_records()
+        )
+        if report:
+            self._send_json(report)
+        else:
+            self._reply(HTTPStatus.NOT_FOUND, b"There is no such run. runs.json lists the ids.\n")
+
+    def _catch_up(self, scan: Scan) -> None:
+        views, judge = views_of(scan), self.server.judge
+        judge.update(views, scan.time)
+        self.server.keeper.note(scan.ranks, views, scan.time, judge.verdicts())
+
+    def _may_see_records(self) -> bool:
+        """Whoever reaches the port sees the runs that are served. The records are private."""
+        return bool(self.server.keeper.records) and (
+            not self.server.access.admits_anyone or is_own_user(self.connection)
+        )
+
+    def _send_json(self, content: object) -> None:
+        self._reply(HTTPStatus.OK, json.dumps(content).encode(), "application/json")
 
     def _send_metrics(self, scan: Scan) -> None:
         encode, content_type = choose_encoder(self.headers.get("Accept", ""))

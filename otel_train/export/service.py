@@ -34,9 +34,10 @@ class Service(Exporter):
         *,
         stay_up: bool = False,
         notify: Sequence[str] = (),
+        records: str | None = None,
     ) -> None:
         """With `stay_up`, what cannot be set up is logged and not raised."""
-        super().__init__(directory, retain)
+        super().__init__(directory, retain, records)
         self._directory = directory
         self._endpoint = endpoint
         self._lock: locks.Lock | None = None

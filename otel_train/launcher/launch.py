@@ -33,6 +33,8 @@ from otel_train.model.text import for_terminal
 from otel_train.model.warnings import Warnings
 from otel_train.recording.background.autostart import Autostart
 from otel_train.recording.identity.identify import identify
+from otel_train.records.folder import report_command
+from otel_train.records.keeper import Keeper
 from otel_train.store import presence
 from otel_train.store.directory import StateDirectory
 from otel_train.store.scanner import Scanner
@@ -40,6 +42,7 @@ from otel_train.store.scanner import Scanner
 _CHECK_SECONDS = 1.0
 _STACK_SECONDS = 10.0
 _STOPPED_STATUS = 1
+_MAX_REPORTED = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +53,7 @@ class Reactions:
     is_quiet: bool
     stop_on: tuple[str, ...]
     stop_grace: float
+    records: str | None
 
 
 class Launch:
@@ -77,7 +81,8 @@ class Launch:
         self._next_stacks = 0.0
         self._reactions = reactions
         self._console = self._output.console
-        self._watch = Watch(self._ranks, directory, reactions.teller, reactions.stop_on, self._warnings)
+        self._keeper = Keeper(directory, reactions.records, command) if reactions.records else None
+        self._watch = Watch(self._ranks, directory, reactions.teller, self._keeper, reactions.stop_on, self._warnings)
         self._stopper: Stopper | None = None
         self._owes_address = records and not reactions.is_quiet
         logging.getLogger().addHandler(self._console)
@@ -159,6 +164,8 @@ class Launch:
             if is_due:
                 next_checks = time.monotonic() + _CHECK_SECONDS
                 self._run_periodic_checks()
+            elif self._keeper and self._transcript:
+                self._ranks.look()  # The record should have a quick job's first steps too.
             self._stop_if_asked(job.pid)
 
     def _stop_if_asked(self, job: int) -> None:
@@ -232,6 +239,8 @@ class Launch:
             flag = f"--stop-on {reason.kind}"
             outcome = f"{how} by otel-train ({flag})" if self._stopper else f"{outcome}, but fails for {flag},"
         lines = summary_lines(ranks, outcome, seconds, peak_resident, time.time(), self._watch.findings)
+        if self._keeper and self._keeper.records and (recorded := self._keeper.close()):
+            lines.append(for_terminal(f"  report: {report_command(self._keeper.records, recorded[-_MAX_REPORTED:])}"))
         self._console.say("\n".join(lines), amid_job=False)
         self._console.write_waiting(at_once=True)
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import datetime
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from otel_train.diagnosis.finding import JOB_ENDED, Finding
-from otel_train.diagnosis.wording import lines_of
+from otel_train.diagnosis.wording import lines_of, shares
 from otel_train.model import kinds
 from otel_train.model.text import for_terminal
 from otel_train.store.reader import Snapshot
 from otel_train.store.view import RankView
 from otel_train.store.viewing import view_of
 
-_MAX_SHARES = 6
 _MAX_FINDINGS = 5
 # A job can exit with status 0 and be worthless.
 _UNMENDED = {
@@ -47,8 +45,8 @@ def summary_lines(
         "  training": _training(views),
         "  throughput": ", ".join(_throughput(views)),
         "  peak memory": ", ".join(_memory(views, peak_resident)),
-        "  time": _shares(rank.stage_seconds for rank in views),
-        "  steps' time": _shares(rank.section_seconds for rank in views),
+        "  time": shares(rank.stage_seconds for rank in views),
+        "  steps' time": shares(rank.section_seconds for rank in views),
     }
     figures = [f"{title}: {text}" for title, text in lines.items() if text]
     return list(map(for_terminal, (headline, *_findings(shown), *figures)))
@@ -99,15 +97,6 @@ def _memory(ranks: list[RankView], peak_resident: float) -> Iterator[str]:
         peak, number = max(peaks)
         yield f"{peak / 2**30:.2f} GiB on the GPU of rank {number}"
     yield f"{peak_resident / 2**30:.2f} GiB in the largest process"
-
-
-def _shares(seconds_of_ranks: Iterable[Mapping[str, float]]) -> str:
-    totals: dict[str, float] = defaultdict(float)
-    for seconds in seconds_of_ranks:
-        for name, part in seconds.items():
-            totals[name] += part
-    largest = sorted(totals.items(), key=lambda item: -item[1])[:_MAX_SHARES]
-    return ", ".join(f"{name} {part / sum(totals.values()):.0%}" for name, part in largest if part)
 
 
 def _known(figures: Iterable[float | None]) -> list[float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Collection, Hashable
@@ -12,6 +13,7 @@ from otel_train.export.telling.teller import Teller
 from otel_train.launcher.ranks import LaunchedRanks
 from otel_train.model.kinds import FAILURE, NONFINITE_LOSS, WARNING
 from otel_train.model.warnings import Warnings
+from otel_train.records.keeper import Keeper
 from otel_train.store.directory import StateDirectory
 from otel_train.store.view import RankView
 from otel_train.store.viewing import view_of
@@ -19,6 +21,7 @@ from otel_train.store.viewing import view_of
 _SCAN_SECONDS, _LONGEST_SCAN_SECONDS = 1.0, 3.0
 # With many ranks we scan less often, to stay within this share of a core.
 _CPU_SHARE = 0.02
+_SHORTEST_WAIT, _FIRST_WAIT = 0.1, 0.25
 
 
 class Watch:
@@ -27,6 +30,7 @@ class Watch:
         ranks: LaunchedRanks,
         directory: StateDirectory,
         teller: Teller,
+        keeper: Keeper | None,
         stop_on: Collection[str],
         warnings: Warnings,
     ) -> None:
@@ -35,6 +39,7 @@ class Watch:
         self._ranks = ranks
         self._judge = Judge(directory)
         self._teller = teller
+        self._keeper = keeper
         self._stop_on = stop_on
         self._warnings = warnings
         self._began = time.time()
@@ -58,25 +63,47 @@ class Watch:
     def finish(self) -> None:
         """Judge for the last time. The summary follows at once, so the terminal is told nothing more."""
         self._teller.close_terminals()
+        if self._keeper:
+            self._judge.wait_for_peers(lambda: self._update(is_last=False))
         self._update(is_last=True)
 
     def _run(self) -> None:
-        pause = _SCAN_SECONDS
-        while not self._has_ended.wait(pause):
-            began = time.thread_time()
+        due = time.monotonic() + _SCAN_SECONDS
+        while not self._has_ended.wait(min(due - time.monotonic(), self._seconds_until_curves_are_due())):
+            began, is_due = time.thread_time(), time.monotonic() >= due
             with self._judging:
                 if not self._has_ended.is_set():
-                    self._update(is_last=False)
-            pause = min(max(_SCAN_SECONDS, (time.thread_time() - began) / _CPU_SHARE), _LONGEST_SCAN_SECONDS)
+                    self._update(is_last=False) if is_due else self._extend_curves()
+            if is_due:
+                pause = min(max(_SCAN_SECONDS, (time.thread_time() - began) / _CPU_SHARE), _LONGEST_SCAN_SECONDS)
+                due = time.monotonic() + pause
+
+    def _seconds_until_curves_are_due(self) -> float:
+        if not self._keeper:
+            return math.inf
+        return (
+            max(self._keeper.seconds_to_next_scan(time.time()), _SHORTEST_WAIT) if self._keeper.heads() else _FIRST_WAIT
+        )
+
+    def _extend_curves(self) -> None:
+        try:
+            snapshots, now = self._ranks.snapshots(), time.time()
+            if self._keeper:
+                self._keeper.note(snapshots, [view_of(rank, now) for rank in snapshots], now, {})
+        except Exception as error:
+            self._warnings.unexpected(error)
 
     def _update(self, *, is_last: bool) -> None:
         try:
             snapshots, now = self._ranks.snapshots(), time.time()
             views = [view_of(rank, now) for rank in snapshots]
-            self.findings = [one for one in self._judge.update(views, now) if self._is_of_this_launch(one, views)]
+            findings = self._judge.update(views, now, is_last=is_last)
+            self.findings = [one for one in findings if self._is_of_this_launch(one, views)]
             for change in self._teller.tell(self.findings, now, is_last=is_last):
                 if not self.reason_to_stop and change.finding.kind in self._stop_on and change.finding.reaches(WARNING):
                     self.reason_to_stop = change.finding
+            if self._keeper:
+                self._keeper.note(snapshots, views, now, self._judge.verdicts())
         except Exception as error:
             self._warnings.unexpected(error)
 

@@ -31,6 +31,11 @@ ALERTS = {
 KINDS = tuple(ALERTS)
 
 
+def is_known(kind: str, severity: str) -> bool:
+    """A stored finding may be of a later release, which knows more kinds."""
+    return kind in KINDS and severity in SEVERITIES
+
+
 def parse_kinds(texts: Iterable[str]) -> tuple[str, ...]:
     """Return the kinds in lists such as "stall,failure". An unknown one raises ValueError."""
     kinds = tuple(dict.fromkeys(" ".join(texts).lower().replace(",", " ").split()))

@@ -11,6 +11,7 @@ import time
 from otel_train.model.warnings import suppress_ours
 from otel_train.store import locks
 from otel_train.store.directory import (
+    COMMAND_SUFFIX,
     DRAFT_SUFFIX,
     EVIDENCE_SUFFIX,
     EXIT_SUFFIX,
@@ -27,7 +28,7 @@ from otel_train.store.writer import RankWriter
 
 # The lock comes last, since it guards the others.
 _SUFFIXES = (
-    *(RANK_SUFFIX, DRAFT_SUFFIX, SIGTERM_SUFFIX, STACK_SUFFIX, EXIT_SUFFIX, WORKERS_SUFFIX),
+    *(RANK_SUFFIX, DRAFT_SUFFIX, SIGTERM_SUFFIX, STACK_SUFFIX, EXIT_SUFFIX, WORKERS_SUFFIX, COMMAND_SUFFIX),
     *(EVIDENCE_SUFFIX, EVIDENCE_SUFFIX + DRAFT_SUFFIX, LOCK_SUFFIX),
 )
 

@@ -11,6 +11,7 @@ from otel_train.model.warnings import suppress_ours
 
 RANK_SUFFIX, LOCK_SUFFIX, SIGTERM_SUFFIX, DRAFT_SUFFIX = ".rank", ".lock", ".sigterm", ".draft"
 STACK_SUFFIX, EXIT_SUFFIX, EVIDENCE_SUFFIX, WORKERS_SUFFIX = ".stack", ".exit", ".evidence", ".workers"
+COMMAND_SUFFIX = ".command"
 
 _SCHEDULER_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
@@ -44,8 +45,8 @@ class StateDirectory:
     def open_for_reading(self, name: str) -> int:
         return self._open(name, os.O_RDONLY)
 
-    def open_for_writing(self, name: str, flags: int = 0) -> int:
-        mode = 0o600 if self.private else 0o644
+    def open_for_writing(self, name: str, flags: int = 0, *, is_secret: bool = False) -> int:
+        mode = 0o600 if self.private or is_secret else 0o644
         descriptor = self._open(name, os.O_RDWR | os.O_CREAT | flags, mode)
         # The umask must not hide a file from a sidecar with another UID. Only the owner may change the mode.
         with suppress_ours(OSError):

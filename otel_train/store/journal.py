@@ -1,4 +1,4 @@
-"""A rank's latest training steps, one row for each, in a ring of slots at the end of its file."""
+"""A rank's latest training steps, evaluations and peaks of the loss, in rings of slots at the end of its file."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from otel_train.store.layout import CLOCK_OFFSET, JOURNAL_SLOTS, SERIES_SLOTS, UNSET
+from otel_train.store.layout import CLOCK_OFFSET, EVALUATION_SLOTS, JOURNAL_SLOTS, PEAK_SLOTS, SERIES_SLOTS, UNSET
 
 
 class JournalRow(NamedTuple):
@@ -28,19 +28,43 @@ class JournalPlace(NamedTuple):
     slot: int
     rows: int
     columns: tuple[str, ...]
+    kind: str = "journal"
 
 
 ROW = struct.Struct(f"{len(JournalRow._fields)}d")
 PLACE = JournalPlace(SERIES_SLOTS, (JOURNAL_SLOTS - 1) // len(JournalRow._fields), JournalRow._fields)
+_LOSS_COLUMNS = ("time", "step", "loss")
+# An evaluation's row holds its latest loss.
+EVALUATIONS = JournalPlace(PLACE.slot + JOURNAL_SLOTS, (EVALUATION_SLOTS - 1) // 3, _LOSS_COLUMNS, "evaluations")
+# Very quick steps leave the journal before they are read. So the highest loss of each so many steps stays for longer.
+PEAKS = JournalPlace(EVALUATIONS.slot + EVALUATION_SLOTS, (PEAK_SLOTS - 1) // 3, _LOSS_COLUMNS, "peaks")
+STEPS_FOR_A_PEAK = 128
+PLACES = (PLACE, EVALUATIONS, PEAKS)
 
 
-def read_rows(slots: Sequence[float], place: JournalPlace) -> list[JournalRow]:
-    """The rows, the oldest first. The one that is next to be overwritten is left out, as a kill may have torn it."""
+def write_loss(
+    slots: memoryview[float], place: JournalPlace, is_new: bool, time: float, step: float, loss: float
+) -> None:
+    """Add a row to EVALUATIONS or PEAKS, or overwrite the newest."""
+    count = int(slots[place.slot]) + is_new
+    first = _first_slot(place, count - 1)
+    slots[first], slots[first + 1], slots[first + 2], slots[place.slot] = time, step, loss, float(count)
+
+
+def read_rows(slots: Sequence[float], place: JournalPlace, skipped: int = 0) -> list[JournalRow]:
+    """Return the rows, the oldest first, without the first `skipped` that were ever written.
+
+    The one that is next to be overwritten is left out, as a kill may have torn it.
+    """
     count, width = int(slots[place.slot]), len(place.columns)
     rows = []
-    for number in range(max(count - place.rows + 1, 0), count):
-        first = place.slot + 1 + number % place.rows * width
+    for number in range(max(count - place.rows + 1, skipped), count):
+        first = _first_slot(place, number)
         stored = dict(zip(place.columns, slots[first : first + width], strict=True))
         figures = (None if (one := stored.get(name, UNSET)) == UNSET else one for name in JournalRow._fields[2:])
         rows.append(JournalRow(stored["time"] + slots[CLOCK_OFFSET], stored["step"], *figures))
     return rows
+
+
+def _first_slot(place: JournalPlace, number: int) -> int:
+    return place.slot + 1 + number % place.rows * len(place.columns)

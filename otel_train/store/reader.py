@@ -18,7 +18,7 @@ from otel_train.store.directory import EXIT_SUFFIX, LOCK_SUFFIX, RANK_SUFFIX, St
 from otel_train.store.evidence import Evidence, failure_digest, read_evidence
 from otel_train.store.evidence_series import evidence_samples
 from otel_train.store.formulas import Buckets, Moment
-from otel_train.store.journal import JournalPlace, JournalRow, read_rows
+from otel_train.store.journal import EVALUATIONS, PEAKS, JournalPlace, JournalRow, read_rows
 from otel_train.store.layout import DamagedFileError, Labels
 from otel_train.store.records import Attempt, Series
 
@@ -47,10 +47,14 @@ class Snapshot(NamedTuple):
     samples: dict[tuple[str, Labels], float | Buckets]
     stack: tuple[Frame, ...] = ()  # of a rank that has made no progress for a while
     # The rank's latest training steps. Few readers want them, so they are worked out only on request.
-    journal: Callable[[], list[JournalRow]] = list
+    journal: Callable[..., list[JournalRow]] = lambda skipped=0: []
     # The rates as they stood at their last step. In `samples` they fall once the next step is overdue.
     last_rates: Callable[[], dict[tuple[str, Labels], float]] = dict
     evidence: Evidence = Evidence()
+    journal_length: int = 0  # the rows that were ever written
+    evaluations: Callable[[], list[JournalRow]] = list
+    evaluation_count: int = 0
+    peaks: Callable[[], list[JournalRow]] = list
 
 
 def read_rank(directory: StateDirectory, stem: str, now: float) -> Snapshot:
@@ -105,7 +109,7 @@ def _read(directory: StateDirectory, stem: str, descriptor: int, now: float) -> 
         elif isinstance(record, Metric):
             snapshot.metrics[record.name] = record
         elif isinstance(record, JournalPlace):
-            snapshot = snapshot._replace(journal=_journal(slots, record))
+            snapshot = _with_journal(snapshot, slots, record)
     if state == catalog.KILLED:
         snapshot = _with_watchdogs_reason(snapshot)
     if state != catalog.RUNNING and (status := _exit_status(directory, stem, attempt)) is not None:
@@ -151,10 +155,16 @@ def _evidence(directory: StateDirectory, rank: Snapshot, has_recorded_end: bool)
     return evidence
 
 
-def _journal(slots: Sequence[float], place: JournalPlace) -> Callable[[], list[JournalRow]]:
+def _with_journal(rank: Snapshot, slots: Sequence[float], place: JournalPlace) -> Snapshot:
     """A damaged journal reads as empty, since the rank's series are good without it."""
-    is_whole = place.slot + place.rows * len(place.columns) < len(slots) and 0 <= slots[place.slot] < 2**53
-    return functools.partial(read_rows, slots, place) if is_whole else list
+    if not (place.slot + place.rows * len(place.columns) < len(slots) and 0 <= slots[place.slot] < 2**53):
+        return rank
+    rows, count = functools.partial(read_rows, slots, place), int(slots[place.slot])
+    if place.kind == PEAKS.kind:
+        return rank._replace(peaks=rows)
+    if place.kind == EVALUATIONS.kind:
+        return rank._replace(evaluations=rows, evaluation_count=count)
+    return rank._replace(journal=rows, journal_length=count)
 
 
 def _with_watchdogs_reason(snapshot: Snapshot) -> Snapshot:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from otel_train import catalog
 from otel_train.catalog import Metric
-from otel_train.store.journal import JournalPlace
+from otel_train.store.journal import PLACES, JournalPlace
 from otel_train.store.layout import DamagedFileError, Labels, RankKey, decode_record, encode_record
 
 LABEL_NAME = r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*"
@@ -41,7 +41,7 @@ def encode_metric(metric: Metric) -> bytes:
 
 
 def encode_journal(place: JournalPlace) -> bytes:
-    return encode_record({"type": "journal", **place._asdict()})
+    return encode_record({"type": place.kind, "slot": place.slot, "rows": place.rows, "columns": place.columns})
 
 
 # Ranks write mostly the same lines, and every scrape meets them again.
@@ -84,7 +84,8 @@ def _series(record: dict[str, Any]) -> Series:
 
 
 def _journal(record: dict[str, Any]) -> JournalPlace:
-    place = JournalPlace(int(record["slot"]), int(record["rows"]), tuple(map(_text, record["columns"])))
+    columns = tuple(map(_text, record["columns"]))
+    place = JournalPlace(int(record["slot"]), int(record["rows"]), columns, record["type"])
     _require(place.slot >= 0 and place.rows > 0 and {"time", "step"} <= set(place.columns), "the journal is invalid")
     return place
 
@@ -99,4 +100,4 @@ def _require(condition: object, problem: str) -> None:
         raise DamagedFileError(problem)
 
 
-_PARSERS = {"rank": _attempt, "metric": _metric, "series": _series, "journal": _journal}
+_PARSERS = {"rank": _attempt, "metric": _metric, "series": _series, **{one.kind: _journal for one in PLACES}}

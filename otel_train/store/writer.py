@@ -16,7 +16,7 @@ from otel_train.model.warnings import pass_on_if_scripts_own
 from otel_train.store import layout, records
 from otel_train.store.directory import DRAFT_SUFFIX, RANK_SUFFIX, StateDirectory
 from otel_train.store.formulas import Buckets
-from otel_train.store.journal import PLACE
+from otel_train.store.journal import PLACES
 from otel_train.store.layout import UNSET, Labels, RankKey
 from otel_train.store.open_file import OpenFile
 from otel_train.store.reader import Snapshot
@@ -37,7 +37,8 @@ class RankWriter:
         self.full = False
         self._file: OpenFile | None = None
         self._next_slot = layout.FIRST_FREE_SLOT
-        self._records = bytearray(self.attempt.encode() + (b"" if from_log else records.encode_journal(PLACE)))
+        journals = () if from_log else PLACES
+        self._records = bytearray(self.attempt.encode() + b"".join(map(records.encode_journal, journals)))
         self._metrics: dict[str, Metric] = {}
         self._series: dict[tuple[str, Labels], Series] = {}
         if previous:

@@ -97,6 +97,9 @@ def modes(folder):
 def test_a_given_directory_is_readable_by_other_users_whatever_the_umask(processes, state):
     processes.python("os.umask(0o077); Run()").finish()
 
+    (command,) = state.glob("*.command")
+    assert command.stat().st_mode & 0o777 == 0o600  # Its secrets are not masked yet.
+    command.unlink()
     assert modes(state) == {0o755, 0o644}
 
 

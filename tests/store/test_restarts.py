@@ -97,7 +97,7 @@ def test_an_ended_rank_is_served_for_the_retention_time_and_then_removed(start_r
     assert len(scanner.scan(remove_expired=True).ranks) == 2
     clock.advance(2)
     assert [rank.attempt.key.run for rank in scanner.scan().ranks] == ["running"]
-    assert len(list(state.iterdir())) == 6
+    assert len(list(state.iterdir())) == 8
     scanner.scan(remove_expired=True)
     assert len(list(state.iterdir())) == 3
 

@@ -8,7 +8,7 @@ SECRET = "s3cret-T0KEN"
 
 
 class Webhook:
-    def __init__(self):
+    def __init__(self, host="127.0.0.1"):
         self.messages = []
         self.requests = []  # the path and the headers of every request, answered or not
         self.status = 200
@@ -31,10 +31,10 @@ class Webhook:
             def log_message(self, *arguments):
                 pass
 
-        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = http.server.ThreadingHTTPServer((host, 0), Handler)
         self._server.handle_error = lambda *arguments: None  # A sender may have ended before the answer.
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
-        self.url = f"http://127.0.0.1:{self._server.server_address[1]}/hook/{SECRET}"
+        self.url = f"http://{host}:{self._server.server_address[1]}/hook/{SECRET}"
         self.apprise_url = self.url.replace("http", "json", 1)
 
     def told(self):

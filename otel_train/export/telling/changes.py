@@ -38,6 +38,11 @@ class Change(NamedTuple):
         return [for_terminal(line) for line in lines]
 
     @property
+    def is_for_receivers(self) -> bool:
+        """A correction is only for the terminal, and so is what another node has sent."""
+        return self.event != REVISED and not self.finding.judged_by
+
+    @property
     def text(self) -> str:
         return "otel-train: " + "\n".join(self.lines())
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from otel_train.digests import digest
-from otel_train.export.telling.changes import ENDED, REVISED, Change
+from otel_train.export.telling.changes import ENDED, Change
 from otel_train.model.kinds import SEVERITIES
 from otel_train.store.directory import StateDirectory
 from otel_train.store.layout import RankKey
@@ -53,7 +53,7 @@ class Outbox:
         self._is_failing = False
 
     def add(self, change: Change) -> None:
-        if change.event == REVISED or not self._receiver.wants(change):
+        if not change.is_for_receivers or not self._receiver.wants(change):
             return
         with self._changed:
             if len(self._waiting) >= _MAX_WAITING:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from otel_train.model.warnings import Warnings, pass_on_if_scripts_own, suppress_ours
 from otel_train.recording.process import exit_status, sigterm, stack_signal
 from otel_train.store.claim import Claim, remove_ended
+from otel_train.store.command import write_command
 from otel_train.store.directory import StateDirectory
 from otel_train.store.layout import DamagedFileError, RankKey
 from otel_train.store.reader import asked_to_stop, read_rank
@@ -32,6 +33,8 @@ class RankFile:
         else:
             self.writer = RankWriter(key, wall_time)
         self._key = self.writer.attempt.key
+        if self._claim:
+            write_command(directory, self._key.stem)
 
     @property
     def is_claimed(self) -> bool:

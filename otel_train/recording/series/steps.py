@@ -21,8 +21,9 @@ from otel_train.store.writer import RankWriter
 # A stride this many times longer than the one before may be a resume, and is believed only if it repeats.
 _LEAP = 3.0
 
-_JOURNAL_COUNT, _JOURNAL_ROWS, _ = journal.PLACE
+_JOURNAL_COUNT, _JOURNAL_ROWS = journal.PLACE.slot, journal.PLACE.rows
 _FIRST_ROW, _ROW_BYTES, _write_row = (_JOURNAL_COUNT + 1) * SLOT_SIZE, journal.ROW.size, journal.ROW.pack_into
+_STEPS_FOR_A_PEAK = journal.STEPS_FOR_A_PEAK
 
 
 class StepOptions(NamedTuple):
@@ -68,6 +69,8 @@ class StepRecorder:
         self.num_steps = 0
         self.loss_sum = 0.0
         self.loss_count = 0
+        self._peak_loss = 0.0
+        self._evaluated_step: float | None = None
         self.step = self.seconds = self.steps = 0.0
         self._last_stride = self._last_advance = 1.0
         self._last_seconds = 0.0
@@ -257,12 +260,19 @@ class StepRecorder:
     def _record_loss(self, phase: Phase, loss: float, step: float, now: float) -> None:
         slots = self._writer.slots
         slots[phase.loss] = loss
+        if not phase.training and phase.name == catalog.EVAL:
+            journal.write_loss(slots, journal.EVALUATIONS, step != self._evaluated_step, now, step, loss)
+            self._evaluated_step = step
         if isfinite(loss):
             slots[phase.loss_sum] += loss
             slots[phase.loss_count] += 1.0
             if loss > slots[phase.loss_max]:
                 slots[phase.loss_max] = loss
             if phase.training:
+                is_new = not self.loss_count % _STEPS_FOR_A_PEAK
+                if is_new or loss > self._peak_loss:
+                    journal.write_loss(slots, journal.PEAKS, is_new, now, step, loss)
+                    self._peak_loss = loss
                 self.loss_sum += loss
                 self.loss_count += 1
         else:
