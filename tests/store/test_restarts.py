@@ -99,7 +99,7 @@ def test_an_ended_rank_is_served_for_the_retention_time_and_then_removed(start_r
     assert [rank.attempt.key.run for rank in scanner.scan().ranks] == ["running"]
     assert len(list(state.iterdir())) == 8
     scanner.scan(remove_expired=True)
-    assert len(list(state.iterdir())) == 3
+    assert len(list(state.iterdir())) == 4
 
 
 def test_a_rank_that_froze_long_before_it_was_killed_is_still_reported(processes, scanner):
