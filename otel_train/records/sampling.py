@@ -17,7 +17,7 @@ MAX_VALUES = 32
 _OF_EACH_STEP = (format.LOSS, format.LEARNING_RATE, format.GRADIENT_NORM)
 _RATES = (format.TOKEN_RATE, format.SAMPLE_RATE, format.STEP_RATE)
 # The lines break where a step takes this long, and this many times as long as the one before.
-_PAUSE_SECONDS, _PAUSE_STEPS = 15.0, 10
+_PAUSE_SECONDS, _PAUSE_STEPS = 4.0, 10
 _MEMORY_SECONDS = 1.0
 _TRAIN_LOSSES = (catalog.NONFINITE_LOSSES.name, (("phase", catalog.TRAIN),))
 

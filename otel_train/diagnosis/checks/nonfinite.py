@@ -149,7 +149,8 @@ def _source(origin: NanOrigin | None) -> str:
 
 def _spread(struck: Sequence[RankView], onset: float) -> Iterator[str]:
     if later := [rank for rank in struck if onset < _onset(rank) < math.inf]:
-        when = at_step(min(map(_onset, later)) // 1, "from")
+        first = min(map(_onset, later))
+        when = at_step(first // 1, "after" if first % 1 else "from")
         yield sentence(ranks_that(numbers(later), "followed", "followed") + when)
 
 
