@@ -53,8 +53,8 @@ _ADVICE = {
     "for uneven numbers of batches.",
     reasons.SAME_COLLECTIVE: "No rank is behind, which points to a GPU or the network. Check dmesg for Xid errors, and "
     "run with NCCL_DEBUG=INFO.",
-    reasons.OUT_OF_SIGHT: "Run `otel-train status` on the other nodes, or see the alert TrainingStalled. "
-    "Nodes that share a records folder see each other's ranks.",
+    reasons.OUT_OF_SIGHT: "Check that the other nodes are up. Run `otel-train status` there, or see the alert "
+    "TrainingStalled.",
     reasons.UNKNOWN: "Compare the ranks' stacks in `otel-train status --json`.",
 }
 

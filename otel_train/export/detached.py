@@ -16,7 +16,9 @@ from otel_train.export.otlp import OtlpSetupError
 from otel_train.export.telling import NotifyError
 from otel_train.listening import ListenError
 from otel_train.records.folder import records_path
+from otel_train.records.format import Head
 from otel_train.store import locks, presence
+from otel_train.store.command import wants_same_records
 from otel_train.store.directory import StateDirectory
 from otel_train.store.scanner import Scan
 
@@ -46,10 +48,7 @@ class DetachedExporter:
         self._began = time.time()
         # The receivers that this job has named should not hear of jobs that had ended before it.
         self._exporter.is_to_be_told = self._is_of_current_run
-        # Nor should its folder get the records of those jobs.
-        self._exporter.keeper.is_wanted = lambda head: (
-            head.run_id == started_by or any(rank.heartbeat >= self._began for rank in head.ranks)
-        )
+        self._exporter.keeper.is_wanted = self._is_for_our_records
         self._exporter.monitor.add_output("the check for running ranks", self._note_running_ranks)
         self._exporter.tasks.append(PeriodicTask("the upkeep of the port", _PORT_SECONDS, self._listen_or_give_way))
 
@@ -83,6 +82,12 @@ class DetachedExporter:
             rank.attempt.key[:2] == (finding.run, finding.run_id)
             and (rank.state == catalog.RUNNING or rank.heartbeat >= self._began or finding.since >= self._began)
             for rank in (scan.ranks if scan else ())
+        )
+
+    def _is_for_our_records(self, head: Head) -> bool:
+        """Another job that we serve may have asked for another folder, or for no record."""
+        return head.run_id == self._started_by or any(
+            rank.heartbeat >= self._began and wants_same_records(self._directory, rank.key.stem) for rank in head.ranks
         )
 
     def _listen_or_give_way(self) -> None:

@@ -27,6 +27,7 @@ from otel_train.listening import ListenError, listen
 from otel_train.records.keeper import Keeper
 from otel_train.store.directory import StateDirectory
 from otel_train.store.scanner import Scan, Scanner, request_stacks
+from otel_train.store.view import RankView
 from otel_train.store.viewing import views_of
 
 logger = logging.getLogger("otel_train")
@@ -75,12 +76,14 @@ class Exporter:
         self.monitor = Monitor(self.scanner)
         self.judge = Judge(directory)
         # The outputs that come after this one find the scan's findings in `judge.findings`.
-        self.monitor.add_output("the diagnosis", self._judge_and_record)
+        self.monitor.add_output("the diagnosis", self._diagnose)
         self.teller = Teller(directory)
         self.is_to_be_told: Callable[[Finding], bool] = lambda finding: True
         self._is_closing = False
+        self._views: list[RankView] = []
         self._judged_at = 0.0
         self.monitor.add_output("the telling of findings", self._tell)
+        self.monitor.add_output("the record", self._record)
         self.monitor.add_output(
             "the requests for stacks", lambda scan: request_stacks(directory, scan.ranks, scan.time)
         )
@@ -145,13 +148,12 @@ class Exporter:
         self._is_closing = True
         return self.monitor.scan()
 
-    def _judge_and_record(self, scan: Scan) -> None:
-        views = views_of(scan)
-        self._judged_at = time.monotonic()
-        try:
-            self.judge.update(views, scan.time, is_last=self._is_closing)
-        finally:
-            self.keeper.note(scan.ranks, views, scan.time, self.judge.verdicts())
+    def _diagnose(self, scan: Scan) -> None:
+        self._views, self._judged_at = views_of(scan), time.monotonic()
+        self.judge.update(self._views, scan.time, is_last=self._is_closing)
+
+    def _record(self, scan: Scan) -> None:
+        self.keeper.note(scan.ranks, self._views, scan.time, self.judge.verdicts(self.teller.held_back()))
 
     def _extend_curves(self) -> None:
         if self.monitor.latest and self.keeper.seconds_to_next_scan(time.time()) <= 0:

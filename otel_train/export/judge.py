@@ -15,7 +15,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 
 from otel_train import catalog
 from otel_train.diagnosis.diagnose import causes_first, diagnose
@@ -67,10 +67,10 @@ class Judge:
         with self._lock:
             return self._update(views, now, is_last)
 
-    def verdicts(self) -> dict[str, Verdict]:
+    def verdicts(self, held_back: Collection[Hashable] | None = None) -> dict[str, Verdict]:
         """Return what the last call has made of each run, by its stem."""
         with self._lock:
-            return {stem: Verdict(run.ledger, run.heard) for stem, run in self._runs.items()}
+            return {stem: Verdict(run.ledger, run.heard, held_back) for stem, run in self._runs.items()}
 
     def wait_for_peers(self, judge_again: Callable[[], object]) -> None:
         """Before this process ends, give the run's other nodes a few seconds to hear of trouble, or to explain it."""
@@ -113,10 +113,11 @@ class Judge:
                 self._broken_checks.add(kind)
                 logger.error("The check for %s failed. The others go on.", kind, exc_info=error)
 
-        others = peers.in_sight(own, now)
+        others, lost = peers.in_sight(own, now), peers.out_of_contact(own, now)
+        others = [rank for rank in others if rank.key not in {one.key for one in lost}] if lost else others
         ranks = [*own, *others]
         run.past.add(ranks, now)
-        findings = diagnose(ranks, now, run.past, on_error, peers.out_of_contact(now))
+        findings = diagnose(ranks, now, run.past, on_error, lost)
         premature = [] if is_last else [one for one in findings if _is_premature(one, others, run.ledger, now)]
         if premature:
             findings = [one for one in findings if one not in premature]

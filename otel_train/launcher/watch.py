@@ -103,7 +103,7 @@ class Watch:
                 if not self.reason_to_stop and change.finding.kind in self._stop_on and change.finding.reaches(WARNING):
                     self.reason_to_stop = change.finding
             if self._keeper:
-                self._keeper.note(snapshots, views, now, self._judge.verdicts())
+                self._keeper.note(snapshots, views, now, self._judge.verdicts(self._teller.held_back()))
         except Exception as error:
             self._warnings.unexpected(error)
 

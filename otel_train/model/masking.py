@@ -95,9 +95,14 @@ _RULES = (
 )
 
 
-def mask_secrets(text: str) -> str:
+# In an error, a key is usually a dictionary's. In a command it is usually a secret, whatever its value looks like.
+_KEY = "[_-]" + _unless_after("cache image input label metric monitor output sort target text", "key")
+_COMMAND_RULES = ((rf"{_KEY}(?:=|{_THEN_ARGUMENT}){_OPENING}", _ANY_VALUE),)
+
+
+def mask_secrets(text: str, *, is_command: bool = False) -> str:
     """Return the text with `***` for each secret. Mask before shortening, since half a secret is not recognised."""
-    for kept, secret in _RULES:
+    for kept, secret in (*_RULES, *(_COMMAND_RULES if is_command else ())):
         # `re` compiles each pattern on first use, so a job that never fails does not pay for that.
         text = re.sub(f"({kept})(?:{secret})", rf"\1{MASK}", text, flags=re.IGNORECASE)
     return text

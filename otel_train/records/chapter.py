@@ -6,7 +6,7 @@ import math
 import os
 import shlex
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from otel_train import catalog
@@ -15,7 +15,7 @@ from otel_train.digests import digest
 from otel_train.model.masking import mask_secrets
 from otel_train.model.text import as_label, shorten
 from otel_train.records import format
-from otel_train.records.format import Head, Heard
+from otel_train.records.format import Head, Heard, label_of
 from otel_train.records.peers import signature_of
 from otel_train.records.sampling import RankCurves
 from otel_train.records.thinning import Curve, Spans
@@ -35,6 +35,8 @@ class Verdict(NamedTuple):
 
     ledger: Ledger = Ledger()
     heard: Mapping[str, Heard] = {}
+    # The identities of findings that this process has yet to tell. It is None if the teller has not seen these.
+    held_back: Collection[Hashable] | None = None
 
 
 class Chapter:
@@ -96,9 +98,16 @@ class Chapter:
         if any(is_open and warns for *_, is_open, warns in incidents - self._incidents):
             for rank in self._ranks.values():
                 rank.keep_latest()
-        self.news += incidents != self._incidents
+        if verdict.held_back is None:
+            told = {label_of(one.finding) for one in self.head.ledger.entries}.difference(self.head.untold)
+            untold = tuple(sorted(set(map(label_of, findings)) - told))
+        else:
+            untold = tuple(sorted(label_of(one) for one in findings if one.identity in verdict.held_back))
+        self.news += incidents != self._incidents or untold != self.head.untold
         self._incidents = incidents
-        self.head = self.head._replace(ledger=verdict.ledger, heard=verdict.heard)
+        # A node that hears it has been judged may end, so by then its trouble must have been told.
+        heard = self.head.heard if untold else verdict.heard
+        self.head = self.head._replace(ledger=verdict.ledger, heard=heard, untold=untold)
 
     def curves(self) -> Iterator[tuple[CurveKey, Curve]]:
         for number, rank in self._ranks.items():
@@ -114,4 +123,4 @@ class Chapter:
 
 
 def _as_text(words: Sequence[str]) -> str | None:
-    return shorten(mask_secrets(as_label(shlex.join(words))), _LONGEST_COMMAND) or None
+    return shorten(mask_secrets(as_label(shlex.join(words)), is_command=True), _LONGEST_COMMAND) or None

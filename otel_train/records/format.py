@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from otel_train.diagnosis.finding import Finding
 from otel_train.diagnosis.ledger import Ledger
 from otel_train.store import strict_json
 from otel_train.store.view import RankView
@@ -75,6 +76,11 @@ class Head(NamedTuple):
     is_closed: bool = False
     signature: str = ""  # of how the node's ranks stand
     heard: Mapping[str, Heard] = {}  # by node
+    untold: tuple[str, ...] = ()  # the labels of the findings that have not been notified yet
+
+
+def label_of(finding: Finding) -> str:
+    return f"{finding.kind}-{finding.number}"
 
 
 def encode_head(head: Head) -> bytes:

@@ -12,11 +12,12 @@ from otel_train.diagnosis.finding import RESTARTED, Finding
 from otel_train.diagnosis.ledger import Entry
 from otel_train.model import kinds
 from otel_train.records.format import Head
-from otel_train.records.peers import OUT_OF_CONTACT_SECONDS
 from otel_train.store.view import RankView
 
 UNKNOWN, STOPPED = "unknown", "stopped"
 _SAME_MOMENT = 2.0
+# A node writes every 5 s while a rank runs.
+_OUT_OF_CONTACT_SECONDS = 30.0
 
 
 class Merged(NamedTuple):
@@ -45,14 +46,15 @@ def merged(heads: Sequence[Head], now: float) -> Merged | None:
     if not heads:
         return None
     views = sorted((rank for head in heads for rank in head.ranks), key=_recency)
+    findings = _findings(heads, views)
     commands = [*(head.rank_command for head in heads), *(head.command for head in heads)]
     return Merged(
         heads[-1].run,
         heads[-1].run_id,
         began=min(head.began for head in heads),
         command=next(filter(None, reversed(commands)), None),
-        ranks=_latest_ranks(views, now),
-        findings=_findings(heads, views),
+        ranks=_latest_ranks(views, findings, now),
+        findings=findings,
         stage_seconds=_stage_seconds(views),
     )
 
@@ -61,7 +63,8 @@ def _recency(rank: RankView) -> tuple[float, int, bool, float]:
     return rank.counting_since or 0.0, rank.restarts, rank.state != catalog.RUNNING, rank.read_at
 
 
-def _latest_ranks(views: Sequence[RankView], now: float) -> list[RankView]:
+def _latest_ranks(views: Sequence[RankView], findings: Sequence[Finding], now: float) -> list[RankView]:
+    lost = {rank for one in findings if one.kind == kinds.LOST and one.ended is None for rank in one.ranks}
     latest = {rank.key.rank: rank for rank in views}
     newest = max(latest.values(), key=lambda rank: rank.started or 0.0)
 
@@ -71,7 +74,7 @@ def _latest_ranks(views: Sequence[RankView], now: float) -> list[RankView]:
         return has_no_place and rank is not newest and rank.heartbeat < (newest.started or 0.0)
 
     def is_out_of_contact(rank: RankView) -> bool:
-        return rank.state == catalog.RUNNING and now - rank.read_at > OUT_OF_CONTACT_SECONDS
+        return rank.state == catalog.RUNNING and (now - rank.read_at > _OUT_OF_CONTACT_SECONDS or rank.key.rank in lost)
 
     ranks = (rank for _, rank in sorted(latest.items()) if not is_left_over(rank))
     return [rank._replace(state=UNKNOWN) if is_out_of_contact(rank) else rank for rank in ranks]

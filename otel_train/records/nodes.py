@@ -8,7 +8,7 @@ from otel_train import catalog
 from otel_train.diagnosis.ledger import Ledger, joined
 from otel_train.model import kinds
 from otel_train.records.folder import ChapterName, RecordFolder
-from otel_train.records.format import Head, Heard, UnreadableError
+from otel_train.records.format import Head, Heard, UnreadableError, label_of
 from otel_train.records.peers import FRESH_SECONDS, Peers
 
 
@@ -21,7 +21,9 @@ def find_peers(folder: RecordFolder, own: Head, now: float) -> Peers | None:
     chapters, lowest = folder.chapters(), min(_numbers(own), default=0)
     for head in _of_this_attempt(folder, (one for one in chapters if one.rank < lowest), own):
         if not head.is_closed and abs(now - head.written) < FRESH_SECONDS:
-            return Peers(now, _as_told(head), has_leader=True, heard_by_leader=head.heard.get(own.node))
+            return Peers(
+                now, _as_told(head), has_leader=True, heard_by_leader=head.heard.get(own.node), ranks=head.ranks
+            )
     heads = sorted(_of_this_attempt(folder, chapters, own), key=lambda head: head.written)
     if not heads:
         return None
@@ -47,7 +49,9 @@ def _numbers(head: Head) -> set[int]:
 
 
 def _as_told(head: Head) -> Ledger:
-    known = (one for one in head.ledger.entries if kinds.is_known(one.finding.kind, one.finding.severity))
+    """Return the findings that the node has told. If it ends before it tells one, we must find that ourselves."""
+    told = (one for one in head.ledger.entries if label_of(one.finding) not in head.untold)
+    known = (one for one in told if kinds.is_known(one.finding.kind, one.finding.severity))
     return Ledger(
         tuple(one._replace(finding=one.finding._replace(judged_by=one.finding.judged_by or head.host)) for one in known)
     )

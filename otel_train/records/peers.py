@@ -15,14 +15,16 @@ from otel_train import catalog
 from otel_train.diagnosis.ledger import Ledger
 from otel_train.diagnosis.standing import QUIET_SECONDS
 from otel_train.digests import digest
+from otel_train.model.causes import CONSEQUENCES
 from otel_train.records.format import Heard
 from otel_train.store import strict_json
 from otel_train.store.directory import StateDirectory
 from otel_train.store.view import RankView
 
-# A node writes every 2 s. What it said of a running rank counts for this long, and so does its claim to lead.
+# A node writes about every 2 s. What it said of a running rank counts for this long, and so does its claim to lead.
 FRESH_SECONDS = 15.0
-OUT_OF_CONTACT_SECONDS = 60.0
+# A node is out of contact after this long, or much sooner if our ranks have just lost their connections.
+_SILENT_SECONDS, _SILENT_SECONDS_AFTER_FAILURE = 60.0, 8.0
 _SUFFIX = ".peers"
 
 
@@ -32,9 +34,8 @@ class Peers(NamedTuple):
     # The next two are for a node that follows.
     has_leader: bool = False
     heard_by_leader: Heard | None = None
-    # The last two are for the node that leads.
-    ranks: tuple[RankView, ...] = ()
-    heads: Mapping[str, Heard] = {}
+    ranks: tuple[RankView, ...] = ()  # A node that follows knows only the leader's.
+    heads: Mapping[str, Heard] = {}  # what the leader has read, by node
 
     def leader_judges(self, own: Sequence[RankView], now: float, *, is_last: bool) -> bool:
         """Whether this node can leave its ranks to the leader. In doubt it cannot, so that nothing is missed."""
@@ -57,9 +58,13 @@ class Peers(NamedTuple):
             if rank.state != catalog.RUNNING or abs(now - rank.read_at) < FRESH_SECONDS
         ]
 
-    def out_of_contact(self, now: float) -> list[RankView]:
+    def out_of_contact(self, own: Sequence[RankView], now: float) -> list[RankView]:
         """While we cannot read the folder ourselves, the others' silence means nothing."""
-        silent = (rank for rank in self.ranks if self.read_at - rank.read_at > OUT_OF_CONTACT_SECONDS)
+        has_followed = any(
+            one.state == catalog.FAILED and one.last_failure and one.last_failure.reason in CONSEQUENCES for one in own
+        )
+        limit = _SILENT_SECONDS_AFTER_FAILURE if has_followed else _SILENT_SECONDS
+        silent = (rank for rank in self.ranks if self.read_at - rank.read_at > limit)
         return [rank for rank in silent if rank.state == catalog.RUNNING and now - self.read_at < FRESH_SECONDS]
 
 

@@ -43,7 +43,7 @@ def launch(processes, code, *options, arguments=(), prefix=()):
 
 
 def test_the_summary_ends_with_a_command_that_tells_all_after_the_ranks_are_gone(processes, records, state):
-    job = launch(processes, JOB, arguments=["--password", "hunter 2", "--lr=3"])
+    job = launch(processes, JOB, arguments=["--password", "hunter 2", "--wandb-key", "hunter3", "--sort_key=len"])
     job.finish(1)
     shutil.rmtree(state)
 
@@ -53,7 +53,7 @@ def test_the_summary_ends_with_a_command_that_tells_all_after_the_ranks_are_gone
     assert text.startswith(
         "gpt (7) failed\n\ncritical: gpt failed after step 20: rank 0 raised ValueError: a bad shard"
     )
-    assert "train.py --password '***' --lr=3\n" in text
+    assert "train.py --password '***' --wandb-key *** --sort_key=len\n" in text
     assert "The stack of rank 0" in text
     assert points(recorded(records), "loss") == [(step, pytest.approx(1 / step)) for step in range(1, 21)]
     assert b"hunter" not in subprocess.check_output(["zcat", *records.glob("*/*")])
@@ -78,6 +78,18 @@ def test_a_sidecar_keeps_none_unless_it_is_given_a_folder(processes, start_run, 
 
     processes.serve("--linger=0", "--stay-up", "--records", tmp_path / "given").stop(signal.SIGTERM)
     assert recorded(tmp_path / "given")["step"] == 1
+
+
+def test_an_earlier_jobs_exporter_does_not_record_a_job_that_wants_no_record(processes, records, autostart_url):
+    first = processes.paused("Run('first').step(1.0); pause()")
+    wait_for(lambda: recorded(records))
+    processes.python("Run('plain').step(1.0)", {"OTEL_TRAIN_RECORDS": "off"}).finish()
+    launch(processes, "print('step 1 loss 2.0')", "--records=off").finish()
+    processes.python("Run('last').step(1.0)").finish()
+    wait_for(lambda: recorded(records, "last"))
+    first.stop()
+
+    assert [run["run"] for run in json.loads(command("runs", "--json").stdout)] == ["last", "first"]
 
 
 def test_it_survives_a_kill_of_the_exporter(processes, records):

@@ -122,6 +122,29 @@ def test_a_leader_that_only_followed_waits_to_hear_of_the_cause(nodes, monkeypat
     assert [[change.finding.ranks for change in node.notified] for node in nodes] == [[(2,)], [], []]
 
 
+def test_what_a_killed_leader_had_not_told_yet_is_told_by_another(nodes, monkeypatch):
+    meet(nodes)
+    monkeypatch.setattr(views, "NOW", time.time() - 20)
+    crashed = failed(view(rank, 1))
+    nodes[1].see([crashed], time.time())
+    # The leader finds the failure, and dies in the seconds for which it holds that back.
+    wait_for(lambda: nodes[0].see([view(rank, 0)], time.time()))
+    until({1: nodes[1]}, lambda _: crashed, lambda _: nodes[1].notified)
+
+    assert [[change.finding.ranks for change in node.notified] for node in nodes] == [[], [(1,)], []]
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+def test_a_node_that_is_killed_whole_is_named_before_the_other_ends(nodes, monkeypatch, dead):
+    meet(nodes[:2])
+    monkeypatch.setattr(views, "NOW", time.time())
+    survivor, own = nodes[1 - dead], [failed(view(rank, 1 - dead), "network")]
+    survivor.judge.wait_for_peers(lambda: survivor.see(own, time.time()))
+
+    found = survivor.see(own, time.time(), is_last=True)
+    assert [(one.kind, one.ranks, one.judged_by) for one in found] == [("lost", (dead,), None), ("failure", (), None)]
+
+
 def following(heard_ago, of):
     return Peers(NOW, Ledger(), has_leader=True, heard_by_leader=Heard(NOW - heard_ago, signature_of(of)))
 
@@ -157,5 +180,5 @@ def test_an_old_view_of_a_healthy_rank_is_no_evidence_against_it(age):
 def test_a_node_that_falls_silent_is_named_only_if_the_others_wait_since_then(own, read_ago, expected):
     peers = Peers(NOW - read_ago, Ledger(), ranks=(rank(1, 2, now=NOW - 91, host="node-b"),))
 
-    found = diagnose([own, *peers.in_sight([own], NOW)], NOW, out_of_contact=peers.out_of_contact(NOW))
+    found = diagnose([own, *peers.in_sight([own], NOW)], NOW, out_of_contact=peers.out_of_contact([own], NOW))
     assert [(one.kind, one.ranks) for one in found] == expected

@@ -48,5 +48,5 @@ class Node:
         findings = self.judge.update(views, now, is_last=is_last)
         changes = self._changes.update(findings, now, is_last=is_last)
         self.notified += [one for one in changes if one.finding.reaches() and one.is_for_receivers]
-        self.keeper.note(list(map(snapshot_of, views)), views, now, self.judge.verdicts())
+        self.keeper.note(list(map(snapshot_of, views)), views, now, self.judge.verdicts(self._changes.held_back()))
         return findings

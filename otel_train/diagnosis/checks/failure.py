@@ -167,7 +167,7 @@ def _of_followers(job: Job, failed: Sequence[Failed]) -> Finding:
         advice=advice,
         step=step,
         stacks=told.stacks or stack_lines([(f"rank {first[0].key.rank}", first[0].evidence.failure_stack)]),
-        follows=kinds.STALL if was_hung and not timed_out else None,
+        follows=kinds.LOST if job.out_of_contact else kinds.STALL if was_hung and not timed_out else None,
     )
 
 

@@ -67,6 +67,10 @@ class Changes:
             for known in self._known.values()
         )
 
+    def held_back(self) -> set[tuple[str, str, str, int]]:
+        """Return the identities of the findings that wait to be told for the first time."""
+        return {identity for identity, known in self._known.items() if not known.told}
+
     def update(self, findings: list[Finding], now: float, *, is_last: bool = False) -> list[Change]:
         """Return what has changed since the last call. The last call holds nothing back."""
         changes: list[Change] = []

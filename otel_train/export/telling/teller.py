@@ -46,6 +46,9 @@ class Teller:
     def wants_scan(self, now: float) -> bool:
         return bool(self._outboxes or self._printers) and self._changes.is_due(now)
 
+    def held_back(self) -> set[tuple[str, str, str, int]]:
+        return self._changes.held_back()
+
     def tell(self, findings: list[Finding], now: float, *, is_last: bool = False) -> list[Change]:
         """Pass on and return what is new about the findings. This never waits for a receiver."""
         changes = self._changes.update(findings, now, is_last=is_last)
