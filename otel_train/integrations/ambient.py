@@ -30,6 +30,10 @@ class _Ambient:
         parent = os.environ.get(_PARENT_VARIABLE)
         return trains if parent == _UNNUMBERED else os.environ.get("RANK", "") != parent
 
+    def of_this_thread(self) -> Run | None:
+        """Return the run that the calling thread trains in, or else the one that trained last."""
+        return self.run
+
     def start(self) -> Run | None:
         if not self.run and self.may_start():
             run_id = None if settings.variable(settings.RUN_ID_VARIABLE) else _run_id_before_exec()

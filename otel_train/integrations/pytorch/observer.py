@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -44,6 +44,10 @@ class Observer:
     def take(self) -> dict[str, Any]:
         """Return the figures since the last step, as `Run.step` takes them, and start anew."""
         return dict(zip(("loss", "grad_norm", "samples", "tokens"), self._take(), strict=True))
+
+    def run_for(self, weights: Iterable[Any]) -> Run | None:
+        """Return the launcher's run for a training of these weights. Another model gets a run of its own."""
+        return ambient.start()
 
     def drive(self, run: Run) -> None:
         """Leave the steps to a framework's callback, which records into this run."""
