@@ -7,11 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from otel_train.logs import record as role
 from otel_train.logs.formats.format import Format
 from otel_train.logs.layout import Field, Layout
 from otel_train.logs.record import Record
-from otel_train.logs.vocabulary import meaning
+from otel_train.model import roles as role
+from otel_train.model.vocabulary import meaning
 
 _KEYED = Format(name="keyed", steps_span_epochs=True)
 _NUMBER = re.compile(

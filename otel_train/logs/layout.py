@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from otel_train import catalog
-from otel_train.logs import record as role
 from otel_train.logs.formats.format import Format
 from otel_train.logs.record import Record
-from otel_train.logs.vocabulary import ONLY_IF_ALONE, Meaning, scale
+from otel_train.model import roles as role
 from otel_train.model.text import as_name
+from otel_train.model.vocabulary import ONLY_IF_ALONE, Meaning, scale
 
 _POSITION = (role.STEP, role.BATCH, role.EPOCH)
 # These describe training, even where they follow a validation loss.

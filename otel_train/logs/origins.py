@@ -6,8 +6,8 @@ import os
 import re
 from typing import NamedTuple
 
-from otel_train.logs.vocabulary import PHASES
 from otel_train.model.text import MAX_NAME_LENGTH, as_label, shorten
+from otel_train.model.vocabulary import PHASES
 
 _RANK_IN_NAME = re.compile(r"(?:^|[._-])(?:worker_|workerlog\.|rank[_.-]?)(\d{1,7})(?=$|[._-])", re.IGNORECASE)
 _RANK_FOLDER = re.compile(r"(?:rank_?|worker_|device_?|train_parallel)(\d{1,7})")

@@ -1,4 +1,4 @@
-"""What sets one trainer's lines apart. All that formats share is in `logs.text` and `logs.vocabulary`."""
+"""What sets one trainer's lines apart. All that formats share is in `logs.text` and `model.vocabulary`."""
 
 from __future__ import annotations
 

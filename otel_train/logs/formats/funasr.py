@@ -1,7 +1,7 @@
 """FunASR's trainer.py and trainer_ds.py, and the ESPnet trainer of its 0.x releases."""
 
-from otel_train.logs import record as role
 from otel_train.logs.formats.format import Format
+from otel_train.model import roles as role
 
 FORMAT = Format(
     name="funasr",

@@ -1,7 +1,7 @@
 """Megatron-LM and its forks."""
 
-from otel_train.logs import record as role
 from otel_train.logs.formats.format import Format
+from otel_train.model import roles as role
 
 FORMAT = Format(
     name="megatron",

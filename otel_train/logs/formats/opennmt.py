@@ -1,7 +1,7 @@
 """OpenNMT-tf, whose 1.x releases log through TensorFlow's Estimator."""
 
-from otel_train.logs import record as role
 from otel_train.logs.formats.format import Format
+from otel_train.model import roles as role
 
 FORMAT = Format(
     name="opennmt-tf",

@@ -1,7 +1,7 @@
 """Formats that differ from the general one in a detail or two."""
 
-from otel_train.logs import record as role
 from otel_train.logs.formats.format import Format
+from otel_train.model import roles as role
 
 HUGGING_FACE = Format(
     name="hugging-face",

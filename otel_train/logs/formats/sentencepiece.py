@@ -1,7 +1,7 @@
 """SentencePiece's unigram and BPE trainers."""
 
-from otel_train.logs import record as role
 from otel_train.logs.formats.format import Format
+from otel_train.model import roles as role
 
 FORMAT = Format(
     name="sentencepiece",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from otel_train.logs import record as role
+from otel_train.model import roles as role
 from otel_train.store.formulas import INTERVAL_SECONDS
 
 

@@ -7,8 +7,8 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 
 from otel_train import catalog
-from otel_train.logs import record as role
 from otel_train.logs.record import Record
+from otel_train.model import roles as role
 from otel_train.model.limits import MAX_PHASES, MAX_VALUES
 from otel_train.store.formulas import INTERVAL_SECONDS
 

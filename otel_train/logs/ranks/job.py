@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from otel_train import catalog
-from otel_train.logs import record as role
 from otel_train.logs.origins import Origin
 from otel_train.logs.ranks.life import AFTERMATH_SECONDS
 from otel_train.logs.ranks.rank import LoggedRank
 from otel_train.logs.record import Record
+from otel_train.model import roles as role
 
 MAX_RANKS = 1024
 # How long an error waits for its launcher's account, and for lines that show that training goes on.

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from otel_train import catalog
-from otel_train.logs import record as role
+from otel_train.model import roles as role
 from otel_train.model.nonfinite import FINITE_LOSSES_THAT_END_A_BOUT, extend_streak, onset_step
 
 

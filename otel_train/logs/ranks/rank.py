@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from otel_train import catalog
-from otel_train.logs import record as role
 from otel_train.logs.ranks.course import Course
 from otel_train.logs.ranks.figures import Figures
 from otel_train.logs.ranks.life import Life
 from otel_train.logs.ranks.nonfinite import NonFinite
 from otel_train.logs.ranks.stages import Stages
 from otel_train.logs.record import Record
+from otel_train.model import roles as role
 
 # A second file of the same rank takes over once the first has been silent for this long, and is behind.
 _HANDOVER_SECONDS = 60.0

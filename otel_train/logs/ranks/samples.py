@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from otel_train import catalog
 from otel_train.catalog import Metric
-from otel_train.logs import record as role
 from otel_train.logs.ranks.rank import LoggedRank
+from otel_train.model import roles as role
 from otel_train.model.places import tidy_stack
 from otel_train.model.text import as_label
 from otel_train.store.evidence import Evidence, failure_fields

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from otel_train import catalog
-from otel_train.logs import record as role
 from otel_train.logs.formats.format import Format
 from otel_train.logs.keyed import Number, keyed_records
 from otel_train.logs.readers.reader import DAMAGED, OTHER, RECOGNISED, TOO_LONG, Context
 from otel_train.logs.record import LogError
-from otel_train.logs.vocabulary import PHASES
+from otel_train.model import roles as role
+from otel_train.model.vocabulary import PHASES
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM_SIZE = 4

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from otel_train.logs import record as role
 from otel_train.logs.keyed import parse_number
 from otel_train.logs.readers.lines import encoding_of
 from otel_train.logs.readers.reader import RECOGNISED, Context
 from otel_train.logs.record import Record
+from otel_train.model import roles as role
 from otel_train.model.endings import COMPLETED, printed_failure
 from otel_train.model.text import as_name
 

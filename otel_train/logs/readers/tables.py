@@ -6,11 +6,11 @@ import csv
 import re
 from typing import Any
 
-from otel_train.logs import record as role
 from otel_train.logs.keyed import Number, keyed_records, parse_number
 from otel_train.logs.readers.reader import DAMAGED, Context
 from otel_train.logs.record import Record
-from otel_train.logs.vocabulary import PHASES, meaning
+from otel_train.model import roles as role
+from otel_train.model.vocabulary import PHASES, meaning
 
 _HEADER_WITHIN = 30  # lines
 _DELIMITERS = ",;\t|"

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from otel_train.logs.formats.custom import CustomFormat
 from otel_train.logs.keyed import keyed_records, parse_number
 from otel_train.logs.record import Record
-from otel_train.logs.vocabulary import PHASES
 from otel_train.model.endings import COMPLETED
+from otel_train.model.vocabulary import PHASES
 
 
 def read_custom(formats: Sequence[CustomFormat], text: str) -> list[Record]:

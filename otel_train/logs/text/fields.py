@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from otel_train.logs import record as role
 from otel_train.logs.formats.format import pattern
 from otel_train.logs.layout import Field
 from otel_train.logs.text.shapes import place_of
-from otel_train.logs.vocabulary import PHASES, Meaning, meaning
+from otel_train.model import roles as role
+from otel_train.model.vocabulary import PHASES, Meaning, meaning
 
 _VALUE = pattern(
     r"(?P<sign>-?)(?P<number>#)(?:(?: {0,9}/ {0,9}| of )(?P<total>#))?"

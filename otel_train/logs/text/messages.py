@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from otel_train import catalog
-from otel_train.logs import record as role
 from otel_train.logs.formats.custom import CustomFormat
 from otel_train.logs.record import Record
 from otel_train.logs.text import shapes
@@ -16,6 +15,7 @@ from otel_train.logs.text.custom import read_custom
 from otel_train.logs.text.failures import Failures
 from otel_train.logs.text.plans import Plan, plan_for
 from otel_train.logs.text.prefixes import Line
+from otel_train.model import roles as role
 from otel_train.model.endings import COMPLETED
 
 MAX_SPEAKERS = 4096

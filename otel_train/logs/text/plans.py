@@ -7,13 +7,13 @@ import re
 from dataclasses import dataclass, field
 
 from otel_train import catalog
-from otel_train.logs import record as role
 from otel_train.logs.formats import FORMATS
 from otel_train.logs.formats.format import GENERAL, Format, pattern
 from otel_train.logs.layout import Layout
 from otel_train.logs.text import failures
 from otel_train.logs.text.fields import find_fields, phase_of_line
 from otel_train.logs.text.shapes import place_of, shape_of
+from otel_train.model import roles as role
 
 _LONGEST_CACHED = 4096
 

@@ -1,4 +1,4 @@
-"""What a key means, in a line, a table's header or a TensorBoard tag alike."""
+"""What a key means, in a line, a table's header, a TensorBoard tag or a logger's call alike."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from otel_train import catalog
-from otel_train.logs import record as role
+from otel_train.model import roles as role
 
 PHASES = {
     **dict.fromkeys(("train", "training", "trn"), catalog.TRAIN),
