@@ -14,6 +14,7 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _WATCHED = (
     *("torch", "torch.distributed.checkpoint", "safetensors.torch"),
     *("transformers.trainer", "lightning.pytorch", "pytorch_lightning", "keras"),
+    *("deepspeed.runtime.engine", "lightning.fabric.fabric", "lightning_fabric.fabric"),
     *("ray.train.v2._internal.execution.worker_group.thread_runner", "ray.air._internal.util"),
 )
 # In a folder of `otel-train inject`, this file names the library to use, and then the Python that made the copy.

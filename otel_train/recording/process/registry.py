@@ -16,7 +16,7 @@ from otel_train.model.warnings import Warnings
 
 # These serve any Run.
 EXITS, SIGTERM, STACKS, SECTIONS = "exits", "sigterm", "stacks", "sections"
-ACTIVITY, WORKERS = "activity", "workers"
+ACTIVITY, WORKERS, NOTEBOOK = "activity", "workers", "notebook"
 # This one is made under `otel-train run`, and must last until the process ends.
 EXIT_STATUS = "exit_status"
 # The launcher's sitecustomize makes this one by itself, before otel_train can be imported.
@@ -24,14 +24,16 @@ OUTPUT = "output"
 # These are made by `otel-train run`, or by an adapter that the script has made.
 TORCH, TRANSFORMERS, LIGHTNING, KERAS, PADDLESPEECH = "torch", "transformers", "lightning", "keras", "paddlespeech"
 RAY_TRAIN = "ray_train"
+DEEPSPEED, FABRIC = "deepspeed", "fabric"
 NAMES = (
-    *(EXITS, EXIT_STATUS, SIGTERM, STACKS, SECTIONS, ACTIVITY, WORKERS),
+    *(EXITS, EXIT_STATUS, SIGTERM, STACKS, SECTIONS, ACTIVITY, WORKERS, NOTEBOOK),
+    *(DEEPSPEED, FABRIC),
     *(OUTPUT, TORCH, TRANSFORMERS, LIGHTNING, KERAS, PADDLESPEECH, RAY_TRAIN),
 )
 
 _FOR_ADAPTERS = "whatever was passed to undo_with_last_run"
 # What is undone when the process's last Run has closed.
-RUN_PATCHES = (EXITS, SIGTERM, STACKS, SECTIONS, ACTIVITY, WORKERS, _FOR_ADAPTERS)
+RUN_PATCHES = (EXITS, SIGTERM, STACKS, SECTIONS, ACTIVITY, WORKERS, NOTEBOOK, _FOR_ADAPTERS)
 
 _MISSING: Any = object()
 
