@@ -19,6 +19,7 @@ RUN_VARIABLE, RUN_ID_VARIABLE = "OTEL_TRAIN_RUN", "OTEL_TRAIN_RUN_ID"
 HOST_VARIABLE = "OTEL_EXPORTER_PROMETHEUS_HOST"
 PORT_VARIABLE = "OTEL_EXPORTER_PROMETHEUS_PORT"
 FLOPS_VARIABLE, PEAK_VARIABLE = "OTEL_TRAIN_FLOPS_PER_TOKEN", "OTEL_TRAIN_PEAK_FLOPS"
+TOTAL_STEPS_VARIABLE, TOKENS_PER_STEP_VARIABLE = "OTEL_TRAIN_TOTAL_STEPS", "OTEL_TRAIN_TOKENS_PER_STEP"
 DISABLE_VARIABLE = "OTEL_TRAIN_DISABLE"
 NAN_ORIGIN_VARIABLE = "OTEL_TRAIN_NAN_ORIGIN"
 STALL_LIMIT_VARIABLE, MUTE_VARIABLE = "OTEL_TRAIN_STALL_LIMIT", "OTEL_TRAIN_MUTE"
@@ -40,6 +41,14 @@ def variable(name: str) -> str | None:
 
 def is_on(name: str) -> bool:
     return (variable(name) or "0").lower() not in ("0", "false", "no", "off")
+
+
+def count(name: str) -> int | None:
+    """Return a variable's whole number above 0, or None if it is unset. Anything else raises ValueError."""
+    text = variable(name)
+    if text is not None and not (text.isdecimal() and len(text) < 16 and int(text)):
+        raise ValueError(f"{name} is {text!r}. Set it to a whole number above 0.")
+    return None if text is None else int(text)
 
 
 def sdk_disabled() -> bool:

@@ -65,6 +65,22 @@ def _kinds(context: click.Context, option: click.Parameter, texts: tuple[str, ..
     help="Of one device, per second.  [default: from a table]",
 )
 @click.option(
+    "--total-steps",
+    metavar="STEPS",
+    type=click.IntRange(1, 10**15 - 1),
+    envvar=settings.TOTAL_STEPS_VARIABLE,
+    show_envvar=True,
+    help="The number of the last step. Gives progress and ETA.",
+)
+@click.option(
+    "--tokens-per-step",
+    metavar="TOKENS",
+    type=click.IntRange(1, 10**15 - 1),
+    envvar=settings.TOKENS_PER_STEP_VARIABLE,
+    show_envvar=True,
+    help="Of one rank, with all the batches that it accumulates. Gives tokens per second.",
+)
+@click.option(
     "--quiet",
     is_flag=True,
     envvar="OTEL_TRAIN_QUIET",
@@ -117,6 +133,8 @@ def run(
     command: tuple[str, ...],
     flops_per_token: float | None,
     peak_flops: float | None,
+    total_steps: int | None,
+    tokens_per_step: int | None,
     quiet: bool,
     notify: tuple[str, ...],
     stop_on: tuple[str, ...],
@@ -162,6 +180,8 @@ def run(
         settings.RUN_ID_VARIABLE: for_logs.run_id,
         settings.FLOPS_VARIABLE: flops_per_token,
         settings.PEAK_VARIABLE: peak_flops,
+        settings.TOTAL_STEPS_VARIABLE: total_steps,
+        settings.TOKENS_PER_STEP_VARIABLE: tokens_per_step,
         settings.STALL_LIMIT_VARIABLE: stall_limit,
         settings.NAN_ORIGIN_VARIABLE: 1 if nan_origin else None,
         settings.RECORDS_VARIABLE: (kept_in or "off") if records else None,

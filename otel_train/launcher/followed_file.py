@@ -64,8 +64,17 @@ class FollowedFile:
         self._look()
         self._job_runs = False
 
-    def close(self) -> None:
-        os.close(self._file)
+    def skip_all_but(self, newest: int) -> bool:
+        """Leave only so many bytes to be read. Returns whether there were more."""
+        if self._job_runs:
+            self._look()
+        excess = too_much = sum(map(len, self._unread)) - newest
+        while excess > 0:
+            part = self._unread.popleft()
+            if rest := part[excess:]:
+                self._unread.appendleft(rest)
+            excess -= len(part)
+        return too_much > 0
 
     def _look(self) -> None:
         head, size = os.pread(self._file, _HEAD_BYTES, 0), os.fstat(self._file).st_size

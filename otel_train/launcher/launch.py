@@ -23,6 +23,7 @@ from otel_train.launcher.attempts import record_command_end
 from otel_train.launcher.command import environment_for_job, start_like_a_shell
 from otel_train.launcher.output import Output
 from otel_train.launcher.ranks import LaunchedRanks, has_left_the_end_open
+from otel_train.launcher.reading import Reading
 from otel_train.launcher.stopper import Stopper
 from otel_train.launcher.summary import summary_lines
 from otel_train.launcher.transcript import Transcript
@@ -75,7 +76,8 @@ class Launch:
         self._ranks = LaunchedRanks(folder)
         records = not settings.sdk_disabled()
         self._output = Output(self._warnings.once, is_read=records)
-        self._transcript = Transcript(self._key, directory, options) if records else None
+        transcript = Transcript(self._key, directory, options) if records else None
+        self._reading = Reading(self._output, self._ranks, transcript, options.formats)
         serves = records and settings.serving_wanted()
         self._autostart = Autostart(directory, self._key.run_id, self._warnings) if serves else None
         self._next_stacks = 0.0
@@ -123,6 +125,7 @@ class Launch:
             self._run_periodic_checks()
             while not self._output.has_ended:
                 self._read_output()
+            self._read_output(is_last=True)
             forwarder.note_last_signals()
             if _ending_of(status).reason and not self._stopper and not forwarder.was_asked_to_stop:
                 self._ranks.note_job_failure()
@@ -164,7 +167,7 @@ class Launch:
             if is_due:
                 next_checks = time.monotonic() + _CHECK_SECONDS
                 self._run_periodic_checks()
-            elif self._keeper and self._transcript:
+            elif self._reading.transcript:
                 self._ranks.look()  # The record should have a quick job's first steps too.
             self._stop_if_asked(job.pid)
 
@@ -181,14 +184,9 @@ class Launch:
         except Exception as error:
             self._warnings.unexpected(error)
 
-    def _read_output(self) -> None:
-        pieces = self._output.read()
+    def _read_output(self, *, is_last: bool = False) -> None:
         try:
-            if self._transcript:
-                for stream, data in pieces:
-                    self._transcript.feed(stream, data)
-                if 2 not in dict(pieces) and not self._output.is_behind:
-                    self._transcript.release_errors()
+            self._reading.finish() if is_last else self._reading.read()
         except Exception as error:
             self._warnings.unexpected(error)
 
@@ -201,14 +199,13 @@ class Launch:
             if self._owes_address and (url := served_at(self._directory)):
                 self._owes_address = False
                 self._console.say(for_terminal(f"otel-train: the status page is at {url}/"))
-            if self._transcript and self._ranks.look():
+            if self._reading.transcript and self._ranks.look():
                 self._ranks.stand_in([])
-                self._output.stop_following()
-                self._transcript.withdraw()
-                self._transcript = None
-            if self._transcript:
-                self._transcript.publish()
-                self._ranks.stand_in(self._transcript.paths)
+                self._reading.transcript.withdraw()
+                self._reading.transcript = None
+            if self._reading.transcript:
+                self._reading.transcript.publish()
+                self._ranks.stand_in(self._reading.transcript.paths)
             elif self._ranks.look() and time.monotonic() >= self._next_stacks:
                 self._next_stacks = time.monotonic() + _STACK_SECONDS
                 self._ranks.request_stacks()
@@ -217,9 +214,9 @@ class Launch:
 
     def _conclude(self, process: int, status: int, seconds: float, peak_resident: float) -> None:
         ending = TERMINATED if self._stopper else _ending_of(status)
-        if self._transcript:
-            self._transcript.end(ending)
-            self._ranks.stand_in(self._transcript.paths)
+        if self._reading.transcript:
+            self._reading.transcript.end(ending)
+            self._ranks.stand_in(self._reading.transcript.paths)
         if ending.reason:
             self._ranks.note_exit(process, status)
         ranks = self._ranks.snapshots()

@@ -44,6 +44,7 @@ class Output:
 
     def __init__(self, warn: Callable[[str], None], *, is_read: bool) -> None:
         self.for_job: dict[int, int] = {}  # what the job gets in place of descriptors 1 and 2
+        self.is_finishing = False
         self._warn = warn
         self._sources: dict[int, FollowedFile | RelayedStream] = {}
         self.channel, relays_end = socket.socketpair()
@@ -93,15 +94,18 @@ class Output:
         relay.wait_for(pipes, [], relay.TICK_SECONDS)
         return self._read_each()
 
-    def stop_following(self) -> None:
-        """Stop reading files. The relay's copies go on, as their end says that it has passed everything on."""
+    def skip_all_but(self, newest: int) -> list[int]:
+        """Skip ahead in files, and return those that had more. A pipe cannot be skipped."""
+        skipped = []
         for stream, source in list(self._sources.items()):
-            if isinstance(source, FollowedFile):
-                source.close()
-                del self._sources[stream]
+            with self._unless_unreadable(stream):
+                if isinstance(source, FollowedFile) and source.skip_all_but(newest):
+                    skipped.append(stream)
+        return skipped
 
     def finish(self) -> None:
         """Note the job's end. The streams end once all that it wrote has been passed on and read."""
+        self.is_finishing = True
         with contextlib.suppress(OSError):
             self.channel.shutdown(socket.SHUT_WR)
         for stream, source in list(self._sources.items()):

@@ -36,6 +36,14 @@ class LaunchedRanks:
                 self._paths[name] = os.readlink(os.path.join(self._folder, name))
         return bool(self._paths)
 
+    @property
+    def are_known(self) -> bool:
+        return bool(self._paths)
+
+    def recording(self) -> list[tuple[StateDirectory, Snapshot]]:
+        """Read the ranks that record by themselves, each with its directory."""
+        return list(self._read(self._paths.values())) if self.look() else []
+
     def add(self, path: str) -> None:
         self._paths[path] = path
 

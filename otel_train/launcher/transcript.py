@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import time
-from collections import Counter
 
-from otel_train import catalog
+from otel_train import catalog, settings
 from otel_train.launcher.attempts import ContinuedFile
+from otel_train.launcher.parser import ERRORS
 from otel_train.logs.logbook import LogOptions
 from otel_train.logs.origins import Origin
 from otel_train.logs.ranks.job import Job
 from otel_train.logs.ranks.rank import LoggedRank
 from otel_train.logs.ranks.samples import Sample, evidence_of, samples_of
-from otel_train.logs.readers.lines import LineReader
-from otel_train.logs.readers.reader import Context
 from otel_train.logs.record import Record
-from otel_train.logs.text.failures import keep_tracebacks_apart
 from otel_train.model.endings import Ending
 from otel_train.model.tuning import own_stall_limit
 from otel_train.model.warnings import Warnings
@@ -24,7 +21,6 @@ from otel_train.store.directory import StateDirectory
 from otel_train.store.evidence import tuned_evidence
 from otel_train.store.layout import RankKey
 
-_OUTPUT, _ERRORS = 1, 2
 _MAX_HELD_ERRORS = 1000
 
 
@@ -38,14 +34,8 @@ class Transcript:
         self._began = time.time()
         self._warnings = Warnings()
         self._files: dict[int, ContinuedFile] = {}
-        self._readers: dict[int, tuple[LineReader, bytearray]] = {}
-        # The streams share one state, as Trainer prints its losses on one and their steps on the other.
-        state: dict[str, object] = {}
-        for stream in (_OUTPUT, _ERRORS):
-            add = functools.partial(self._add, stream)
-            context = Context("The output", options.formats, add, Counter(), lambda message: None)
-            keep_tracebacks_apart(state)
-            self._readers[stream] = LineReader(state, context), bytearray()
+        self._total_steps = settings.count(settings.TOTAL_STEPS_VARIABLE)
+        self._tokens_per_step = settings.count(settings.TOKENS_PER_STEP_VARIABLE)
         # If an error overtook earlier steps on standard output, training would seem to have outlived it.
         self._held_errors: list[Record] = []
         self._has_news = False
@@ -55,11 +45,13 @@ class Transcript:
         """The paths of the published ranks' files, without their suffixes."""
         return [self._directory.file(self._key._replace(rank=number).stem) for number in self._files]
 
-    def feed(self, stream: int, data: bytes) -> None:
-        """Read a piece of descriptor 1 or 2. An empty piece is the stream's end."""
-        reader, unread = self._readers[stream]
-        unread += data
-        del unread[: reader.feed(bytes(unread), last=not data)]
+    def add(self, stream: int, record: Record) -> None:
+        if stream == ERRORS and record.ending and len(self._held_errors) < _MAX_HELD_ERRORS:
+            self._held_errors.append(record)
+            return
+        if stream == ERRORS:
+            self.release_errors()
+        self._apply(record)
 
     def release_errors(self) -> None:
         """Take in the errors that are held back. Call this when standard output has been read to its end."""
@@ -110,21 +102,27 @@ class Transcript:
             file.close()
 
     def _samples(self, rank: LoggedRank) -> list[Sample]:
+        if self._total_steps:
+            # The user's total must not decide when the rank has ended, so it goes into a copy.
+            rank = dataclasses.replace(rank, course=dataclasses.replace(rank.course, total_steps=self._total_steps))
         samples = samples_of(rank, self._gpu_memory_limit)
+        if self._tokens_per_step:
+            samples = _with_token_rate(samples, self._tokens_per_step)
         if limit := own_stall_limit():
             return [
                 (metric, labels, limit if metric == catalog.STALL_LIMIT else one) for metric, labels, one in samples
             ]
         return samples
 
-    def _add(self, stream: int, record: Record) -> None:
-        if stream == _ERRORS and record.ending and len(self._held_errors) < _MAX_HELD_ERRORS:
-            self._held_errors.append(record)
-            return
-        if stream == _ERRORS:
-            self.release_errors()
-        self._apply(record)
-
     def _apply(self, record: Record) -> None:
         record.time, self._has_news = time.time(), True
         self._job.add(record, self._origin, record.time)
+
+
+def _with_token_rate(samples: list[Sample], tokens_per_step: int) -> list[Sample]:
+    training = {"phase": catalog.TRAIN}
+    for metric, labels, rate in samples:
+        if (metric, labels) == (catalog.STEP_RATE, training) and isinstance(rate, (int, float)):
+            others = [one for one in samples if (one[0], one[1].get("phase")) != (catalog.TOKEN_RATE, catalog.TRAIN)]
+            return [*others, (catalog.TOKEN_RATE, training, rate * tokens_per_step)]
+    return samples

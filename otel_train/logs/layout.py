@@ -67,8 +67,9 @@ class Layout:
                 format=self.format.name,
                 loss_name=part.loss.name,
                 loss_grade=part.loss.grade,
+                follows=position > 0,
             )
-            for phase, part in self._parts.items()
+            for position, (phase, part) in enumerate(self._parts.items())
         ]
 
     def _arrange(self, fields: list[Field]) -> _Part:

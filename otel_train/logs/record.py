@@ -25,6 +25,7 @@ class Record:
     # It adds to a rank's figures, but neither makes a rank known nor shows that it advances.
     aside: bool = False
     beside_steps: bool = False  # it shows work, but says nothing of the stage
+    follows: bool = False  # it comes from the same line as the record before
     redrawn: bool = False  # a progress bar, which may show one step many times
     stage: str | None = None
     ends_epoch: bool = False

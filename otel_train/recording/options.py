@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from otel_train import catalog, settings
 from otel_train.model.text import MAX_NAME_LENGTH, as_label
+from otel_train.model.warnings import Warnings
 from otel_train.recording.identity.identify import Identity
 from otel_train.recording.series.steps import StepOptions
 from otel_train.store.directory import StateDirectory
@@ -59,6 +60,15 @@ def amount_or_variable(argument: str, given: object, variable: str) -> float | N
         except ValueError:
             raise ValueError(f"{variable} is {text!r}. Set it to a number above 0.") from None
     return optional_amount(argument, given)
+
+
+def count_in_variable(variable: str) -> int | None:
+    """A bad value costs only its own figure, since the job may have been instrumented without its author's knowing."""
+    try:
+        return settings.count(variable)
+    except ValueError as error:
+        Warnings().once(f"{error} It is ignored.")
+        return None
 
 
 def optional_text(argument: str, given: object) -> str | None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 Number = SupportsFloat
+_MAKER_OF_AUTOMATIC_RUNS = "otel_train.integrations.ambient"
 
 
 class Run:
@@ -36,7 +37,7 @@ class Run:
         name: A name for people. By default `OTEL_TRAIN_RUN`, else the job's name, else the script's.
         run_id: Keeps two jobs of one name apart. By default `OTEL_TRAIN_RUN_ID`, else the job's id.
         rank: By default the launcher's.
-        total_steps: The number of the last step, for progress and ETA.
+        total_steps: The number of the last step, for progress and ETA. By default `OTEL_TRAIN_TOTAL_STEPS`.
         rate_warmup_steps: How many training steps at the start are left out of rates.
         print_every: Log a progress line every so many steps. 0 logs none.
         on_nonfinite: With "raise", a NaN or infinite loss is recorded and then raised.
@@ -73,11 +74,13 @@ class Run:
             options.optional_integer("rank", rank, 0),
         )
         step_options = StepOptions(
-            options.optional_integer("total_steps", total_steps, 1),
+            options.optional_integer("total_steps", total_steps, 1)
+            or options.count_in_variable(settings.TOTAL_STEPS_VARIABLE),
             options.integer("rate_warmup_steps", rate_warmup_steps, 0),
             options.integer("model_parallel_size", model_parallel_size, 1),
             options.amount_or_variable("flops_per_token", flops_per_token, settings.FLOPS_VARIABLE),
             options.amount_or_variable("peak_flops", peak_flops, settings.PEAK_VARIABLE),
+            options.count_in_variable(settings.TOKENS_PER_STEP_VARIABLE),
         )
         checked = RunOptions(
             identity,
@@ -91,6 +94,8 @@ class Run:
         exits.prepare_for_new_run()
         self._handling_at_start = id(sys.exc_info()[1])
         self._session = Session(checked, self._clock)
+        if sys._getframe(1).f_globals.get("__name__") == _MAKER_OF_AUTOMATIC_RUNS:
+            self._session.accept_additions()
 
     def step(
         self,

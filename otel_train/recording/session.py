@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from otel_train import catalog
 from otel_train.model.endings import ending_of, only_steers
@@ -22,6 +23,10 @@ from otel_train.recording.series.stages import Interrupted
 from otel_train.recording.series.summary import summarise
 from otel_train.recording.tensors import pinned
 from otel_train.store.clock import Clock
+
+if TYPE_CHECKING:
+    from otel_train.model.sources import Figure
+    from otel_train.recording.series.logged import LoggedFigures
 
 _STEP_FIGURES = ("loss", "step", "epoch", "lr", "grad_norm", "samples", "tokens")
 
@@ -56,6 +61,38 @@ class Session:
     @property
     def has_trained(self) -> bool:
         return self.series.timeline.has_trained
+
+    @property
+    def takes_additions(self) -> bool:
+        return self.life.is_open and self.series.steps.takes_additions
+
+    @functools.cached_property
+    def logged(self) -> LoggedFigures:
+        from otel_train.recording.series.logged import LoggedFigures
+
+        return LoggedFigures(self.series.writer, self.series.steps)
+
+    def accept_additions(self) -> None:
+        """Let loggers and the job's output add what the hooks lack. This is for a run that the script has not made."""
+        self._safely(lambda _: self.series.steps.accept_additions())
+
+    def refuse_additions(self) -> None:
+        """Take nothing more from loggers and output, since a framework's callback tells everything."""
+        self._safely(lambda _: self.series.steps.refuse_additions())
+
+    def add_logged(self, figures: Mapping[Figure, Any]) -> None:
+        """Record those of a logger's figures that the rank lacks."""
+        pending = self.series.pending
+
+        def convert() -> list[Any]:
+            numbers = (pending.required_number(raw, "a logged value") for raw in figures.values())
+            return [{position: number for position, number in enumerate(numbers) if number is not None}]
+
+        self._safely(lambda now, numbers: pending.submit(self.logged.record, now, list(figures), numbers), convert)
+
+    def after_steps(self, action: Callable[..., None], *arguments: Any) -> None:
+        """Call `action` under the rank's lock, once the steps so far have arrived from their device."""
+        self._safely(lambda _: self.series.pending.submit(action, *arguments))
 
     def step(self, figures: tuple[Any, ...], values: Any, phase: Any) -> None:
         """Record one finished step. `figures` are its loss, step, epoch, lr, grad_norm, samples and tokens."""
@@ -102,12 +139,12 @@ class Session:
 
         self._safely(record, lambda: [series.pending.named_numbers(values, "values")])
 
-    def record_evaluation(self, loss: Any, values: Mapping[str, Any]) -> None:
+    def record_evaluation(self, loss: Any, values: Mapping[str, Any], phase: str = catalog.EVAL) -> None:
         """Record the result of an evaluation whose batches have been counted already."""
         pending, steps = self.series.pending, self.series.steps
 
         def record(now: float, *figures: object) -> None:
-            pending.submit(steps.record_result, steps.phases[catalog.EVAL], *figures, now)
+            pending.submit(steps.record_result, steps.phase(phase, catalog.EVAL), *figures, now)
 
         self._safely(record, lambda: [pending.number(loss, "loss"), pending.named_numbers(values, "values")])
         self._raise_if_nonfinite()
@@ -207,6 +244,7 @@ class Session:
 
     def learn(self, *, total_steps: float | None = None, flops_per_token: float | None = None) -> None:
         """Take figures that a framework knows only once training begins."""
+        self.refuse_additions()
         self.life.learn(total_steps=total_steps, flops_per_token=flops_per_token)
 
     def set_training_thread(self, thread: int) -> None:

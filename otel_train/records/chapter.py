@@ -72,8 +72,15 @@ class Chapter:
         known = {rank.key.rank: rank for rank in self.head.ranks}
         for snapshot, rank in ranks:
             last = known.get(rank.key.rank)
+            # The job's last lines are read after its ranks have ended.
+            curves = self._ranks.get(rank.key.rank)
+            is_late = bool(
+                curves and rank.state != catalog.RUNNING and curves.printed_revision != snapshot.printed_revision
+            )
+            self.news += is_late
             if (
                 not last
+                or is_late
                 or rank.state == catalog.RUNNING
                 or (last.state, last.heartbeat) != (rank.state, rank.heartbeat)
             ):

@@ -26,6 +26,7 @@ class RankCurves:
     def __init__(self, spans: Spans) -> None:
         self.curves: dict[str, Curve] = {}
         self.journal_seconds = math.inf  # how long a step stays in the rank's journal, at the present pace
+        self.printed_revision = 0
         self._spans = spans
         self._last: RankView | None = None
         self._rows_read = self._evaluations_read = 0
@@ -58,7 +59,7 @@ class RankCurves:
             allocated = [gpu.allocated for gpu in rank.gpus if gpu.allocated is not None]
             self._add(format.GPU_MEMORY, now, step, max(allocated, default=None))
             self._add(format.HOST_MEMORY, now, step, rank.host_memory.resident)
-        self._last = rank
+        self._last, self.printed_revision = rank, snapshot.printed_revision
 
     def keep_latest(self) -> None:
         for curve in self.curves.values():

@@ -11,7 +11,7 @@ from otel_train.model.warnings import suppress_ours
 
 RANK_SUFFIX, LOCK_SUFFIX, SIGTERM_SUFFIX, DRAFT_SUFFIX = ".rank", ".lock", ".sigterm", ".draft"
 STACK_SUFFIX, EXIT_SUFFIX, EVIDENCE_SUFFIX, WORKERS_SUFFIX = ".stack", ".exit", ".evidence", ".workers"
-COMMAND_SUFFIX = ".command"
+COMMAND_SUFFIX, PRINTED_SUFFIX = ".command", ".printed"
 
 _SCHEDULER_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 

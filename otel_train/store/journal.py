@@ -51,6 +51,11 @@ def write_loss(
     slots[first], slots[first + 1], slots[first + 2], slots[place.slot] = time, step, loss, float(count)
 
 
+def complete_last_row(slots: memoryview[float], column: str, number: float) -> None:
+    """Give the newest step a figure that has come after it."""
+    slots[_first_slot(PLACE, int(slots[PLACE.slot]) - 1) + PLACE.columns.index(column)] = number
+
+
 def read_rows(slots: Sequence[float], place: JournalPlace, skipped: int = 0) -> list[JournalRow]:
     """Return the rows, the oldest first, without the first `skipped` that were ever written.
 

@@ -20,7 +20,8 @@ from otel_train.store.evidence_series import evidence_samples
 from otel_train.store.formulas import Buckets, Moment
 from otel_train.store.journal import EVALUATIONS, PEAKS, JournalPlace, JournalRow, read_rows
 from otel_train.store.layout import DamagedFileError, Labels
-from otel_train.store.records import Attempt, Series
+from otel_train.store.printed import with_printed
+from otel_train.store.records import Additions, Attempt, Series
 
 _READ_TRIES = 12
 _SAME_MOMENT_SECONDS = 1.0
@@ -55,6 +56,8 @@ class Snapshot(NamedTuple):
     evaluations: Callable[[], list[JournalRow]] = list
     evaluation_count: int = 0
     peaks: Callable[[], list[JournalRow]] = list
+    takes_additions: bool = False
+    printed_revision: int = 0  # This rises with each change in what the job's output adds.
 
 
 def read_rank(directory: StateDirectory, stem: str, now: float) -> Snapshot:
@@ -110,6 +113,10 @@ def _read(directory: StateDirectory, stem: str, descriptor: int, now: float) -> 
             snapshot.metrics[record.name] = record
         elif isinstance(record, JournalPlace):
             snapshot = _with_journal(snapshot, slots, record)
+        elif isinstance(record, Additions):
+            snapshot = snapshot._replace(takes_additions=slots[record.slot] == 1.0)
+    if snapshot.takes_additions:
+        snapshot = with_printed(directory, snapshot)
     if state == catalog.KILLED:
         snapshot = _with_watchdogs_reason(snapshot)
     if state != catalog.RUNNING and (status := _exit_status(directory, stem, attempt)) is not None:

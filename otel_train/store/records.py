@@ -35,6 +35,15 @@ class Series(NamedTuple):
         return encode_record({"type": "series", **self._asdict(), "labels": dict(self.labels)})
 
 
+class Additions(NamedTuple):
+    """The slot that is 1 while the rank takes figures from the job's output."""
+
+    slot: int
+
+    def encode(self) -> bytes:
+        return encode_record({"type": "additions", "slot": self.slot})
+
+
 def encode_metric(metric: Metric) -> bytes:
     fields = {name: field for name, field in metric._asdict().items() if field and name != "labels"}
     return encode_record({"type": "metric", **fields})
@@ -46,7 +55,7 @@ def encode_journal(place: JournalPlace) -> bytes:
 
 # Ranks write mostly the same lines, and every scrape meets them again.
 @functools.lru_cache(maxsize=4096)
-def parse(line: bytes) -> Attempt | Metric | Series | JournalPlace | None:
+def parse(line: bytes) -> Attempt | Metric | Series | JournalPlace | Additions | None:
     """One record, or None for a type that a later release added."""
     record = decode_record(line)
     parser = _PARSERS.get(record["type"])
@@ -90,6 +99,10 @@ def _journal(record: dict[str, Any]) -> JournalPlace:
     return place
 
 
+def _additions(record: dict[str, Any]) -> Additions:
+    return Additions(int(record["slot"]))
+
+
 def _text(field: str) -> str:
     """Raises for anything but text that UTF-8 can hold."""
     return field.encode().decode()
@@ -100,4 +113,10 @@ def _require(condition: object, problem: str) -> None:
         raise DamagedFileError(problem)
 
 
-_PARSERS = {"rank": _attempt, "metric": _metric, "series": _series, **{one.kind: _journal for one in PLACES}}
+_PARSERS = {
+    "rank": _attempt,
+    "metric": _metric,
+    "series": _series,
+    "additions": _additions,
+    **{one.kind: _journal for one in PLACES},
+}

@@ -79,6 +79,12 @@ class RankWriter:
         self._records += series.encode()
         self.flush()
 
+    def invite_additions(self, slot: int) -> None:
+        """Tell readers to add figures from the job's output for as long as this slot is 1."""
+        self.slots[slot] = 1.0
+        self._records += records.Additions(slot).encode()
+        self.flush()
+
     def clear(self, metric: Metric) -> None:
         """Take the value from every series of a stored gauge."""
         for series in self._series.values():

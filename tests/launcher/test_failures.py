@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from otel_train.launcher.parser import OutputParser
 from otel_train.launcher.transcript import Transcript
 from otel_train.logs.logbook import LogOptions
 from otel_train.model.endings import Ending
@@ -35,7 +36,7 @@ def test_crashes_at_start_up_and_a_ranks_own_attempts_share_one_count(transcript
         run.step(float("nan"))
         raise MemoryError
     withdrawn = transcript()
-    withdrawn.feed(1, b"step=1 loss=nan\n")
+    OutputParser((), withdrawn.add).feed(1, b"step=1 loss=nan\n")
     withdrawn.publish()
     withdrawn.withdraw()
     transcript().end(crash)

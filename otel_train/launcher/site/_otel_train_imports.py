@@ -12,10 +12,12 @@ if TYPE_CHECKING:
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _WATCHED = (
-    *("torch", "torch.distributed.checkpoint", "safetensors.torch"),
+    *("torch", "torch.distributed.checkpoint", "safetensors.torch", "accelerate.accelerator"),
     *("transformers.trainer", "lightning.pytorch", "pytorch_lightning", "keras"),
     *("deepspeed.runtime.engine", "lightning.fabric.fabric", "lightning_fabric.fabric"),
     *("ray.train.v2._internal.execution.worker_group.thread_runner", "ray.air._internal.util"),
+    *("torch.utils.tensorboard.writer", "tensorboardX.writer", "wandb.sdk.wandb_run", "mlflow.tracking.fluent"),
+    "tqdm.std",
 )
 # In a folder of `otel-train inject`, this file names the library to use, and then the Python that made the copy.
 CURRENT_FILE = "current"

@@ -76,8 +76,9 @@ def _meaning_before(before: str, own_keys: Mapping[str, str], first: bool) -> Me
         return whole._replace(role=None) if _NOT_HERE.fullmatch(words[-2]) else last
     if separator["sign"] == "=" or (len(words) > 1 and words[-1].lower().endswith("_loss")):
         return last
-    # With no sign between them, only a single word is taken for a key.
-    return whole if separator["sign"] or (len(words) == 1 and not first) else None
+    # With no sign between them, only a single word is taken for a key, or one with its phase, as in "valid ppl 250".
+    is_short = len(words) == 1 or (len(words) == 2 and words[0].lower() in PHASES)
+    return whole if separator["sign"] or (is_short and not first) else None
 
 
 def _key_at_end(text: str) -> str | None:

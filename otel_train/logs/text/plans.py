@@ -21,6 +21,7 @@ _BAR = r"(?:#%\|[^|]{0,400}\| *(#)/(#)|(#)it) \[[^\],]{0,40}"
 _REWRITES = {
     r"[Ee]poch(?:\((\w+)\))?:? {0,9}\[ *(#(?:/#)?)\] ?\[ *(#/ *#)\]": r"\1, epoch: \2, batch: \3",
     r"\[ *(#)/ *(#) \( ?#%\)\]": r", samples: \1, ",
+    r"(?i)\bend of (epoch +#)": r"\1",
     r"\bThe grad(?:ient)? norm is ": "grad_norm: ",
 }
 _FINISHED = re.compile(

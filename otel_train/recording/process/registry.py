@@ -25,10 +25,14 @@ OUTPUT = "output"
 TORCH, TRANSFORMERS, LIGHTNING, KERAS, PADDLESPEECH = "torch", "transformers", "lightning", "keras", "paddlespeech"
 RAY_TRAIN = "ray_train"
 DEEPSPEED, FABRIC = "deepspeed", "fabric"
+TENSORBOARD, WANDB, MLFLOW, TQDM = "tensorboard", "wandb", "mlflow", "tqdm"
+ACCELERATE = "accelerate"
 NAMES = (
+    ACCELERATE,
     *(EXITS, EXIT_STATUS, SIGTERM, STACKS, SECTIONS, ACTIVITY, WORKERS, NOTEBOOK),
     *(DEEPSPEED, FABRIC),
     *(OUTPUT, TORCH, TRANSFORMERS, LIGHTNING, KERAS, PADDLESPEECH, RAY_TRAIN),
+    *(TENSORBOARD, WANDB, MLFLOW, TQDM),
 )
 
 _FOR_ADAPTERS = "whatever was passed to undo_with_last_run"

@@ -5,6 +5,7 @@ from math import inf, isfinite
 from typing import NamedTuple
 
 from otel_train import catalog
+from otel_train.model import roles
 from otel_train.model.limits import MAX_PHASES, MAX_STREAMS, MAX_VALUES
 from otel_train.model.nonfinite import extend_streak
 from otel_train.model.text import MAX_NAME_LENGTH, as_name
@@ -24,6 +25,7 @@ _LEAP = 3.0
 _JOURNAL_COUNT, _JOURNAL_ROWS = journal.PLACE.slot, journal.PLACE.rows
 _FIRST_ROW, _ROW_BYTES, _write_row = (_JOURNAL_COUNT + 1) * SLOT_SIZE, journal.ROW.size, journal.ROW.pack_into
 _STEPS_FOR_A_PEAK = journal.STEPS_FOR_A_PEAK
+_COLUMNS = {roles.LOSS: "loss", roles.LEARNING_RATE: "learning_rate", roles.GRADIENT_NORM: "gradient_norm"}
 
 
 class StepOptions(NamedTuple):
@@ -32,6 +34,7 @@ class StepOptions(NamedTuple):
     model_parallel_size: int
     flops_per_token: float | None
     peak_flops: float | None
+    tokens_per_step: int | None = None
 
 
 class TrainedStep(NamedTuple):
@@ -60,6 +63,11 @@ class StepRecorder:
         self._durations = Histogram(writer, catalog.STEP_DURATION)
         self._peak_seconds = self.train.windows.add_window()
         self._total_steps: int | None = None  # its slot
+        self._is_total_known = False
+        self._guess_ends = inf  # the step that proves a guessed total wrong
+        self._tokens_per_step = options.tokens_per_step
+        self.takes_additions = self._is_automatic = False
+        self._additions: int | None = None  # the slot that tells readers so
         self._seconds_per_token_at_peak = 0.0
         self._flops: tuple[float, float] = (0.0, 0.0)  # for each token, and the peak per second
         self._has_mfu = False
@@ -116,6 +124,10 @@ class StepRecorder:
             rated = timed and self.num_steps > self._warmup_steps
             if epoch is not None and (0.0 <= epoch < inf or self._drop(epoch, "epoch")):
                 slots[self.epoch_slot] = epoch
+                if self.takes_additions:
+                    self.refuse_additions()  # Only a framework's callback knows the epoch of a step.
+            if self._tokens_per_step and (tokens is None or self._is_automatic):
+                tokens = self._tokens_per_step * advance * self._sharers
             if learning_rate is not None:
                 slots[self.learning_rate_slot] = learning_rate
             if gradient_norm is not None:
@@ -177,6 +189,32 @@ class StepRecorder:
         if loss is not None and not isfinite(loss) and (is_new or last is None or isfinite(last)):
             self._record_loss(self.train, loss, self.step + 1, now)
 
+    def count_gradient_norm(self, norm: float) -> None:
+        """Count a norm that has come apart from its step."""
+        if isfinite(norm):
+            self._writer.slots[self._gradient_streak] = 0.0
+        else:
+            self._count_nonfinite_gradients(self._last_advance)
+
+    def complete_last_row(self, role: str, number: float) -> None:
+        journal.complete_last_row(self._writer.slots, _COLUMNS[role], number)
+
+    def accept_additions(self) -> None:
+        self.takes_additions = self._is_automatic = True
+        self._additions = self._writer.allocate()
+        self._writer.invite_additions(self._additions)
+
+    def refuse_additions(self) -> None:
+        if self.takes_additions and self._additions is not None:
+            self.guess_total(None)
+            self.takes_additions, self._writer.slots[self._additions] = False, 0.0
+
+    def guess_total(self, last_step: float | None, slack: float = 0.0) -> None:
+        """Take a total that a progress bar implies, or withdraw it. It also goes once the steps pass it by `slack`."""
+        if self.takes_additions and not self._is_total_known and (last_step or self._total_steps is not None):
+            self._guess_ends = last_step + slack if last_step else inf
+            self._set_total(last_step or UNSET)
+
     def record_skip(self, overflows: float | None, loss_scale: float | None) -> None:
         self.idle.note_skip(self.steps, overflows, loss_scale)
 
@@ -213,20 +251,25 @@ class StepRecorder:
     def learn(
         self, *, total_steps: float | None = None, flops_per_token: float | None = None, peak_flops: float | None = None
     ) -> None:
-        """Take figures that a framework or the device tells later. The user's own figures for FLOPs come first."""
-        writer, given = self._writer, self._options
+        """Take figures that a framework or the device tells later. The user's own figures come first."""
+        given = self._options
         flops_per_token, peak_flops = given.flops_per_token or flops_per_token, given.peak_flops or peak_flops
         if peak_flops == inf and self._has_mfu:
             peak_flops = None  # a series cannot be withdrawn, and would fall to 0
         self._flops = flops_per_token or self._flops[0], peak_flops or self._flops[1]
         self._seconds_per_token_at_peak = self._flops[0] / self._flops[1] if self._flops[1] else 0.0
         if total_steps:
-            if self._total_steps is None:
-                self._total_steps = writer.allocate(initial=total_steps)
-                ends = (self.step_slot, self._total_steps)
-                writer.derive(catalog.PROGRESS, None, "ratio", *ends)
-                writer.derive(catalog.ETA, None, "eta", *ends, *self.train.windows.rate_slots(self.train.steps.window))
-            writer.slots[self._total_steps] = float(total_steps)
+            self._is_total_known, self._guess_ends = True, inf
+            self._set_total(given.total_steps or total_steps)
+
+    def _set_total(self, total: float) -> None:
+        writer = self._writer
+        if self._total_steps is None:
+            self._total_steps = writer.allocate(initial=total)
+            ends = (self.step_slot, self._total_steps)
+            writer.derive(catalog.PROGRESS, None, "ratio", *ends)
+            writer.derive(catalog.ETA, None, "eta", *ends, *self.train.windows.rate_slots(self.train.steps.window))
+        writer.slots[self._total_steps] = float(total)
 
     def _move_on(self, step: float | None, seconds: float, timed: bool) -> float:
         """Set the step number. Returns how many steps' work this call stands for."""
@@ -245,6 +288,8 @@ class StepRecorder:
         if stride > 0:
             self._last_stride, self._last_advance, self._last_seconds = stride, advance, seconds
         self._writer.slots[self.step_slot] = self.step = step
+        if step > self._guess_ends:
+            self.guess_total(None)
         if timed and not (leapt and self.num_steps):
             self._durations.observe(seconds / advance if advance > 1.0 else seconds)
         self.num_steps += 1

@@ -1,0 +1,55 @@
+"""Tells whether a process that logs a training loss is the one that trains."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from types import FrameType
+
+from otel_train import settings
+from otel_train.model.warnings import suppress_ours
+from otel_train.recording.identity.identify import identify
+from otel_train.recording.process import registry
+
+# These log what their workers or trials have reported, or have a callback of ours.
+_RELAYS = ("ray", "optuna", "optuna_integration", "wandb", "mlflow", "transformers", "lightning", "pytorch_lightning")
+_imported_at = time.time()
+
+
+def has_hooks() -> bool:
+    return registry.is_applied(registry.TORCH)
+
+
+def is_relaying() -> bool:
+    """Whether the loss in the present call of a logger is that of another process."""
+    frame: FrameType | None = sys._getframe()
+    while frame and _package_of(frame) == "otel_train":
+        frame = frame.f_back
+    return (frame is not None and _package_of(frame) in _RELAYS) or _has_watched_a_rank_start()
+
+
+def _package_of(frame: FrameType) -> str:
+    # Our wrappers have the name of what they wrap, but keep our globals.
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _has_watched_a_rank_start() -> bool:
+    """A sweep's driver starts each trial as a process, and then logs its result."""
+    folder = settings.variable(settings.LAUNCH_VARIABLE)
+    if not folder or (identify(None, None, None).world_size or 1) > 1:
+        return False
+    with suppress_ours(OSError):
+        for name in os.listdir(folder):
+            if os.lstat(os.path.join(folder, name)).st_mtime > _imported_at and _may_be_ours(name.partition(".")[0]):
+                return True
+    return False
+
+
+def _may_be_ours(pid: str) -> bool:
+    """Whether a process descends from this one. One that has ended may have."""
+    with suppress_ours(OSError, IndexError):
+        while pid not in ("0", str(os.getpid())):
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                pid = file.read().rpartition(b")")[2].split()[1].decode()
+    return pid != "0"
