@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import math
 import os
@@ -201,7 +202,7 @@ def optimizers_that_clear_in_turn():
             total += loss.item()
         for optimizer in optimizers:
             optimizer.step()
-    return model, {"loss": total, "steps_total": STEPS}
+    return model, {"loss": total / 2, "steps_total": STEPS}
 
 
 def adversarial_evaluation():
@@ -410,6 +411,227 @@ def compiled_update():
         loss.backward()
         step()
     return model, {"loss": loss.item(), "step": STEPS, "first_nonfinite_step": 4, "samples_total": 23}
+
+
+def fixed(model, value, inputs=None):
+    return model(torch.ones(4) if inputs is None else inputs).mean() * 0 + value
+
+
+def accumulating(scale, batches=8, window=4):
+    """The batches' own losses are 1, 2, 3 and so on."""
+    model, optimizer = setup()
+    for number in range(1, batches + 1):
+        scale(fixed(model, float(number))).backward()
+        if number % window == 0 or number == batches:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model
+
+
+def accumulation_without_dividing():
+    return accumulating(lambda loss: loss), {"loss": 6.5, "step": 2}
+
+
+def accumulation_with_a_short_last_window():
+    return accumulating(lambda loss: loss / 4, batches=10), {"loss": 9.5, "step": 3}
+
+
+def accumulation_by_a_factor_in_place():
+    return accumulating(lambda loss: loss.mul_(1 / 4), batches=9), {"loss": 9.0}
+
+
+def accumulation_by_one_count_of_tokens():
+    count = torch.tensor(400)
+    return accumulating(lambda loss: loss * 100 / count), {"loss": 6.5}
+
+
+def accumulation_by_each_batchs_own_count():
+    return accumulating(lambda loss: loss * 100 / torch.tensor(100)), {"loss": 6.5}
+
+
+def accumulation_by_weights():
+    weights = itertools.cycle((0.1, 0.2, 0.3, 0.4))
+    return accumulating(lambda loss: loss * next(weights)), {"loss": 7.0}
+
+
+def accumulation_under_a_scaler():
+    scaler = torch.amp.GradScaler("cpu")
+    model, optimizer = setup()
+    for window in ((1.0, 3.0), (5.0,)):
+        for value in window:
+            scaler.scale(fixed(model, value) / 2).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return model, {"loss": 5.0}
+
+
+def accumulation_with_a_line_for_the_last_batch():
+    model, optimizer = setup()
+    for _ in range(3):
+        fixed(model, 1.0).backward()
+    fixed(model, 5.0).backward()
+    optimizer.step()
+    return model, {"loss": 2.0}
+
+
+def attacked(clear_each=False):
+    model, optimizer = setup()
+    for inputs, _ in loader():
+        delta = torch.zeros_like(inputs, requires_grad=True)
+        for _ in range(3):
+            fixed(model, 3.0, inputs + delta).backward()
+            if clear_each:
+                model.zero_grad()
+        optimizer.zero_grad()
+        fixed(model, 1.0, inputs + delta.detach()).backward()
+        optimizer.step()
+    return model, {"step": STEPS, "loss_max": 1.0, "samples_total": 23}
+
+
+def attacked_and_cleared_in_each_round():
+    return attacked(clear_each=True)
+
+
+def gan(critic_updates=1, generator_loss=5.0):
+    (critic, of_critic), (generator, of_generator) = setup(), setup()
+    for _ in loader():
+        for _ in range(critic_updates):
+            critic.zero_grad()
+            fixed(critic, 1.0).backward()
+            fixed(critic, 2.0).backward()
+            of_critic.step()
+        generator.zero_grad()
+        fixed(generator, generator_loss).backward()
+        of_generator.step()
+    if math.isnan(generator_loss):
+        return critic, {"nonfinite_losses_total": STEPS}
+    values = {"value name=optimizer_0_loss": 3.0, "value name=optimizer_1_loss": 5.0}
+    return critic, {"step": STEPS * critic_updates, "loss_max": 3.0, "samples_total": 23, **values}
+
+
+def gan_with_several_critic_updates():
+    return gan(critic_updates=5)
+
+
+def gan_whose_generator_has_a_nan():
+    return gan(generator_loss=math.nan)
+
+
+def temperature_actor_and_critic():
+    (critic, of_critic), (actor, of_actor) = setup(), setup()
+    temperature = torch.zeros(1, requires_grad=True)
+    of_temperature = torch.optim.Adam([temperature])
+    for _ in range(STEPS):
+        for optimizer, loss in (
+            (of_temperature, temperature.sum() - 1),
+            (of_critic, fixed(critic, 2.0)),
+            (of_actor, fixed(actor, 7.0)),
+        ):
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    return critic, {"step": STEPS, "loss": 2.0, "value name=optimizer_2_loss": 7.0}
+
+
+def new_optimizer_for_the_same_model():
+    model = setup()[0]
+    for _ in range(3):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for batch in loader():
+            update(model, optimizer, batch)
+        del optimizer
+    return model, {"step": 3 * STEPS, "value": None}
+
+
+def scheduled(each_step, last_epoch, expected):
+    model = setup()[0]
+    groups = [{"params": model[0].parameters(), "lr": 0.0}, {"params": model[2].parameters()}]
+    optimizer = torch.optim.SGD(groups, lr=0.01)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0)
+    scheduler.load_state_dict({**scheduler.state_dict(), "last_epoch": last_epoch})
+    for batch in loader():
+        update(model, optimizer, batch)
+        if each_step:
+            scheduler.step()
+    return model, {"step": expected, "learning_rate": 0.01, "steps_total": STEPS}
+
+
+def resumed_with_a_scheduler_and_a_frozen_group():
+    return scheduled(True, 500, 500 + STEPS)
+
+
+def resumed_with_a_scheduler_of_epochs():
+    return scheduled(False, 40, STEPS)
+
+
+def distributed_checkpoint(resumes=True):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+    model, optimizer = setup(torch.optim.Adam)
+    state = get_optimizer_state_dict(model, optimizer)
+    if resumes:
+        for one in state["state"].values():
+            one["step"] = torch.tensor(50.0)
+        set_optimizer_state_dict(model, optimizer, state)
+    for batch in loader():
+        update(model, optimizer, batch)
+    return model, {"step": 50 * resumes + STEPS, "steps_total": STEPS}
+
+
+def distributed_checkpoint_that_was_not_there():
+    return distributed_checkpoint(resumes=False)
+
+
+def batches_skipped_on_a_resume():
+    model, optimizer = setup()
+    for batch in itertools.islice(loader(4 * 300), 290, None):
+        update(model, optimizer, batch)
+    return model, {"samples_total": 40}
+
+
+def batches_loaded_in_advance():
+    model, optimizer = setup()
+    for batch in list(loader(4 * 20)):
+        update(model, optimizer, batch)
+    return model, {"samples_total": 80}
+
+
+def several_batches_in_each_pass():
+    model, optimizer = setup()
+    for batches in zip(*(loader(12) for _ in range(5)), strict=True):
+        update(model, optimizer, [torch.cat(parts) for parts in zip(*batches, strict=True)])
+    return model, {"samples_total": 60}
+
+
+def embedding(classes, targets_of, expected):
+    model = nn.Sequential(nn.Embedding(50, 4), nn.Linear(4, classes))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(STEPS):
+        ids = torch.randint(classes, (3, 8))
+        nn.functional.cross_entropy(*targets_of(model(ids), ids), label_smoothing=0.1).backward()
+        optimizer.step()
+    return model, {"tokens_total": expected}
+
+
+def language_model():
+    return embedding(50, lambda scores, ids: (scores.transpose(1, 2), ids), 24 * STEPS)
+
+
+def language_model_that_shifts_its_ids():
+    return embedding(50, lambda scores, ids: (scores[:, :-1].flatten(0, 1), ids[:, 1:].flatten()), 24 * STEPS)
+
+
+def tagger_with_an_embedding():
+    return embedding(7, lambda scores, ids: (scores.flatten(0, 1), ids.flatten()), None)
+
+
+def recommender_with_an_embedding():
+    return embedding(50, lambda scores, ids: (scores.mean(1), ids[:, 0]), None)
+
+
+def slow_start():
+    time.sleep(1)
+    return plain()[0], {"stage_time_seconds_total stage=starting": ">0.98"}
 
 
 if __name__ == "__main__":

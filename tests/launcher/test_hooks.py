@@ -20,6 +20,15 @@ NAMES = (
     *("adversarial_evaluation", "update_that_raises", "tried_out_first", "pickled_and_scripted"),
     *("scaled_then_divided_in_place", "scaled_after_an_adversarial_evaluation", "evaluated_and_compiled"),
     *("exit_that_is_caught", "exit_that_is_caught_after_a_nan"),
+    *("accumulation_without_dividing", "accumulation_with_a_short_last_window", "accumulation_by_a_factor_in_place"),
+    *("accumulation_by_one_count_of_tokens", "accumulation_by_each_batchs_own_count", "accumulation_by_weights"),
+    *("accumulation_under_a_scaler", "accumulation_with_a_line_for_the_last_batch", "attacked"),
+    *("attacked_and_cleared_in_each_round", "gan", "gan_with_several_critic_updates"),
+    *("gan_whose_generator_has_a_nan", "temperature_actor_and_critic", "new_optimizer_for_the_same_model"),
+    *("resumed_with_a_scheduler_and_a_frozen_group", "resumed_with_a_scheduler_of_epochs", "distributed_checkpoint"),
+    *("distributed_checkpoint_that_was_not_there", "batches_skipped_on_a_resume", "batches_loaded_in_advance"),
+    *("several_batches_in_each_pass", "language_model", "language_model_that_shifts_its_ids"),
+    *("tagger_with_an_embedding", "recommender_with_an_embedding", "slow_start"),
 )
 
 

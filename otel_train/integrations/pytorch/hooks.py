@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
+import threading
+from collections.abc import Callable
 from typing import Any
 
-from otel_train.integrations.pytorch.graphs import GraphHooks
+from otel_train.integrations.pytorch import resume
 from otel_train.integrations.pytorch.observer import Observer
-from otel_train.integrations.pytorch.stages import StageHooks
 from otel_train.integrations.pytorch.tracing import Tracing
+from otel_train.integrations.pytorch.watchers import Watcher, Watchers
 from otel_train.recording.process import exits, registry
 from otel_train.recording.process.wrapping import (
     FAILED,
@@ -27,8 +30,8 @@ from otel_train.recording.silence import workers
 
 
 def observer() -> Observer:
-    """Return the process's observer, which sees nothing until `install`. torch must have been imported."""
-    return _hooks().observer
+    """Return the calling thread's observer, which sees nothing until `install`. torch must have been imported."""
+    return _hooks().watchers.current.observer
 
 
 def install() -> None:
@@ -43,6 +46,12 @@ def hook_saving(module: Any, function: str) -> None:
     _hooks().hook_saving(module, function)
 
 
+def hook_batches(iterator: type) -> None:
+    """Treat another library's iterator as a DataLoader's."""
+    if registry.is_applied(registry.TORCH):
+        _hooks().hook_batches(iterator)
+
+
 @functools.cache
 def _hooks() -> _Hooks:
     return _Hooks(sys.modules["torch"])
@@ -51,30 +60,31 @@ def _hooks() -> _Hooks:
 class _Hooks:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self.observer = Observer(torch)
-        self._stages = StageHooks(torch, self.observer)
-        self._graphs = GraphHooks(torch, self.observer)
+        self.watchers = Watchers(Watcher(torch), torch, [], threading.Lock())
         self._tracing = Tracing(torch)
-        on_interruption(self.observer.forget_calls)
-        on_interruption(self._stages.forget_calls)
-        exits.before_end(lambda frame: self.observer.before_end(frame) if registry.is_applied(registry.TORCH) else None)
+        on_interruption(self._of_thread("observer.forget_calls"))
+        on_interruption(self._of_thread("stages.forget_calls"))
+        before_end = self._of_thread("observer.before_end")
+        exits.before_end(lambda frame: before_end(frame) if registry.is_applied(registry.TORCH) else None)
 
     def install(self) -> None:
-        torch, seen, stages, graphs, listen = self._torch, self.observer, self._stages, self._graphs, self._listen
-        registry.on_undo(registry.TORCH, seen.release)
-        listen(torch, "distributed.init_process_group", stages.before_process_group, stages.after_process_group)
+        torch, own, listen, unless_traced = self._torch, self._of_thread, self._listen, self._tracing.unless_traced
+        registry.on_undo(registry.TORCH, self.watchers.first.observer.release)
+        joining = own("stages.before_process_group"), own("stages.after_process_group")
+        listen(torch, "distributed.init_process_group", *joining)
         workers.prepare(registry.TORCH)
-        before_backward = self._tracing.unless_traced(seen.before_backward)
-        wrap(registry.TORCH, torch, "autograd.backward", before_backward, seen.after_backward)
+        wrap(registry.TORCH, torch, "autograd.backward", unless_traced(self._before_backward), _after_backward)
         # An optimizer that is made while something traces may train for real later.
-        wrap(registry.TORCH, torch, "optim.Optimizer.__init__", after=seen.note_optimizer)
-        listen(torch, "utils.data.dataloader._BaseDataLoaderIter.__next__", stages.before_batch, stages.after_batch)
-        listen(torch, "nn.Module.eval", after=stages.after_eval_call)
-        listen(torch, "optim.Optimizer.zero_grad", seen.before_clearing)
-        listen(torch, "nn.Module.zero_grad", seen.before_clearing)
+        wrap(registry.TORCH, torch, "optim.Optimizer.__init__", after=own("observer.note_optimizer"))
+        listen(torch, "optim.Optimizer.load_state_dict", after=resume.note_loaded_state)
+        listen(torch, "optim.lr_scheduler.LRScheduler.__init__", after=resume.note_scheduler)
+        self.hook_batches(find(torch, "utils.data.dataloader._BaseDataLoaderIter"))
+        listen(torch, "nn.Module.eval", after=own("stages.after_eval_call"))
+        listen(torch, "optim.Optimizer.zero_grad", own("observer.before_clearing"))
+        listen(torch, "nn.Module.zero_grad", own("observer.before_clearing"))
         self.hook_saving(torch, "save")
-        self._hook_optimizers("register_optimizer_step_pre_hook", seen.before_step)
-        after_step = self._tracing.unless_traced(seen.after_step, otherwise=seen.after_traced_step)
+        self._hook_optimizers("register_optimizer_step_pre_hook", own("observer.before_step"))
+        after_step = unless_traced(own("observer.after_step"), otherwise=own("observer.after_traced_step"))
         self._hook_optimizers("register_optimizer_step_post_hook", after_step)
         listen(torch, "nn.utils.clip_grad_norm_", after=self._after_clipping)
         listen(torch, "nn.utils.clip_grad.clip_grad_norm_", after=self._after_clipping)
@@ -82,13 +92,29 @@ class _Hooks:
         if scaler_class := find(torch, "amp.GradScaler"):
             self._hook_scalers(scaler_class)
             wrap(registry.TORCH, scaler_class, "__init__", after=lambda *_: self._hook_scalers(scaler_class))
-        listen(torch, "cuda.CUDAGraph.capture_begin", after=graphs.after_capture_begins)
-        listen(torch, "cuda.CUDAGraph.capture_end", after=graphs.after_capture_ends)
-        listen(torch, "cuda.CUDAGraph.replay", after=graphs.after_replay)
-        listen(torch, "cuda.CUDAGraph.reset", after=graphs.after_reset)
+        listen(torch, "cuda.CUDAGraph.capture_begin", after=own("graphs.after_capture_begins"))
+        listen(torch, "cuda.CUDAGraph.capture_end", after=own("graphs.after_capture_ends"))
+        listen(torch, "cuda.CUDAGraph.replay", after=own("graphs.after_replay"))
+        listen(torch, "cuda.CUDAGraph.reset", after=own("graphs.after_reset"))
 
     def hook_saving(self, module: Any, function: str) -> None:
-        self._listen(module, function, self._stages.before_save, self._stages.after_save)
+        self._listen(module, function, self._of_thread("stages.before_save"), self._of_thread("stages.after_save"))
+
+    def hook_batches(self, iterator: type) -> None:
+        self._listen(
+            iterator, "__next__", self._of_thread("stages.before_batch"), self._of_thread("stages.after_batch")
+        )
+
+    def _of_thread(self, method: str) -> Callable[..., Any]:
+        """Return a function that calls this method of the calling thread's watcher."""
+        watchers, find_method = self.watchers, operator.attrgetter(f"current.{method}")
+        return lambda *arguments: find_method(watchers)(*arguments)
+
+    def _before_backward(self, arguments: Arguments, keywords: Keywords) -> Observer | None:
+        if not self.watchers.has_trained:
+            self.watchers.note_backward()
+        seen = self.watchers.current.observer
+        return seen if seen.before_backward(arguments, keywords) else None
 
     def _listen(self, owner: Any, path: str, before: Before | None = None, after: After | None = None) -> None:
         """Like `wrap`, except that calls which are only traced go unheard."""
@@ -102,23 +128,29 @@ class _Hooks:
 
     def _after_clipping(self, _: Any, norm: Any) -> None:
         if norm is not FAILED:
-            self.observer.losses.add_norm(norm)
+            observer().losses.add_norm(norm)
 
     def _before_clipping_to_norm(self, arguments: Arguments, keywords: Keywords) -> None:
-        self.observer.losses.add_norm(argument(arguments, keywords, 2, "total_norm"))
+        observer().losses.add_norm(argument(arguments, keywords, 2, "total_norm"))
 
     def _hook_scalers(self, kind: Any) -> None:
         """Hook a class of scaler and its subclasses, since some, such as FSDP's, replace these methods."""
-        seen = self.observer
         listeners: dict[str, tuple[Before | None, After]] = {
-            "scale": (_self_and("outputs"), lambda given, scaled: seen.losses.note_scaling(given[0], given[1], scaled)),
-            "unscale_": (None, lambda *_: seen.losses.note_unscaling()),
-            "step": (seen.before_scaler_step, seen.after_scaler_step),
+            "scale": (
+                _self_and("outputs"),
+                lambda given, scaled: observer().losses.note_scaling(given[0], given[1], scaled),
+            ),
+            "unscale_": (None, lambda *_: observer().losses.note_unscaling()),
+            "step": (self._of_thread("observer.before_scaler_step"), self._of_thread("observer.after_scaler_step")),
         }
         for method in listeners.keys() & vars(kind):
             self._listen(kind, method, *listeners[method])
         for subclass in kind.__subclasses__():
             self._hook_scalers(subclass)
+
+
+def _after_backward(seen: Observer, result: Any) -> None:
+    seen.after_backward(result)
 
 
 def _self_and(name: str) -> Before:

@@ -37,6 +37,10 @@ class Losses:
         self._scalings: list[tuple[weakref.ref[Any], int | None, Any]] = []
         self._unscaled = False
 
+    @property
+    def has_scaler(self) -> bool:
+        return self._scaler is not None
+
     def forget_passes(self) -> None:
         """Drop the passes so far, but remember the scaler, which may have scaled the next pass's loss already."""
         scaler, scalings = self._scaler, self._scalings
@@ -157,6 +161,13 @@ class CapturedLosses(Losses):
 
     def _divide(self, scaled: Any, scale: Any) -> Any:
         return None  # By the end of a replay, the graph may have changed the scale.
+
+
+def times(loss: Any, factor: float) -> Any:
+    """Multiply what `Losses.take` has returned, which may be unknown or still on its way."""
+    if loss is None:
+        return None
+    return loss * factor if type(loss) is float else Computed(operator.mul, loss, factor)
 
 
 def _version(tensor: Any) -> int | None:

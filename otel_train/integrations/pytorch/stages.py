@@ -50,7 +50,7 @@ class StageHooks:
     def before_batch(self, arguments: Arguments, keywords: Keywords) -> tuple[Run, Any, float] | None:
         seen, iterator = self._seen, arguments[0]
         # Until there is an optimizer, this may be a process that only prepares data.
-        run = seen.driven or ambient.run or (ambient.start() if seen.optimizer else None)
+        run = seen.driven or ambient.of_this_thread() or (ambient.start() if seen.optimizer else None)
         if not run or self._loading or threading.get_ident() != seen.thread or not session_of(run).is_open:
             return None
         if seen.losses.backwards:
@@ -58,7 +58,7 @@ class StageHooks:
         if seen.optimizer or seen.driven:
             seen.untrained.note_request(run, iterator)
         if not seen.driven and seen.evaluation.note_request(run, iterator._dataset, self._torch.is_grad_enabled()):
-            seen.samples = seen.tokens = 0
+            seen.intake.clear()
         self._loading = True
         if not session_of(run).has_trained and (seen.optimizer or seen.driven):
             session_of(run).note_data_request()
@@ -76,22 +76,21 @@ class StageHooks:
         elif seen.optimizer or seen.driven:
             session.record_data_wait(seconds)
             seen.untrained.note_batch(iterator)
-            seen.samples = None if samples is None or seen.samples is None else seen.samples + samples
-            seen.tokens = None if tokens is None or seen.tokens is None else seen.tokens + tokens
+            seen.intake.add(samples, tokens)
         else:
             session.note_activity()
 
     def after_eval_call(self, arguments: Arguments, result: Any) -> None:
         seen = self._seen
         seen.updates.note_eval_call(arguments[0])
-        if ambient.run and not seen.driven and threading.get_ident() == seen.thread:
+        if not seen.driven and threading.get_ident() == seen.thread and (run := ambient.of_this_thread()):
             seen.end_step_if_updated()
             if not seen.losses.backwards:
-                seen.evaluation.note_eval_call(ambient.run, arguments[0])
+                seen.evaluation.note_eval_call(run, arguments[0])
 
     def before_save(self, arguments: Arguments, keywords: Keywords) -> AbstractContextManager[None] | None:
         """Enter the stage `checkpointing`, except for a save into memory, which pickling a tensor also makes."""
-        run = self._seen.driven or ambient.run
+        run = self._seen.driven or ambient.of_this_thread()
         state = arguments[0] if arguments else next(iter(keywords.values()), None)
         target = (
             arguments[1] if len(arguments) > 1 else next((keywords[one] for one in _TARGETS if one in keywords), None)

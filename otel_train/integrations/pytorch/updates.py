@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from otel_train import catalog
-from otel_train.integrations.pytorch.callers import Sites, calling_site
 from otel_train.integrations.pytorch.tracing import is_placeholder
 from otel_train.recording.process.wrapping import find
 from otel_train.recording.series.idle import SHOWN_FROM
@@ -32,33 +31,25 @@ class Updates:
 
     def forget(self) -> None:
         """Start anew, as for another model."""
-        self._sites = Sites()  # of the backward passes that an update followed
-        self._site: int | None = None
         self._has_had_gradients = False
         self._samples: dict[int, Any] = {}  # of the weights, by the id of their optimizer
-        self.steps_to_learn = _LEARNED_STEPS  # Until this is 0, `note_backward` and `note_update` must be called.
+        self.steps_to_learn = _LEARNED_STEPS  # Until this is 0, `note_update` must be called.
 
-    def note_backward(self) -> None:
-        self._site = calling_site()
-
-    def note_update(self) -> None:
+    def note_update(self, *, has_passes: bool) -> None:
         self._has_updated = True
-        if self._site is not None:
-            self._sites.add(self._site)
-            self._site = None
+        if has_passes and self.steps_to_learn:
             self.steps_to_learn -= 1
 
     def note_eval_call(self, model: Any) -> None:
         if not self._has_updated:
             self._in_eval_mode = weakref.ref(model)
 
-    def note_cleared_unused(self, session: Session, clearer: Any) -> None:
-        """Mark the step as skipped, unless its pass is of a kind that never updates, as in an attack or for EWC."""
-        if self._site in self._sites or not self.steps_to_learn:
+    def note_cleared_unused(self, session: Session, clearer: Any, *, is_from_training: bool) -> None:
+        """Mark the step as skipped, if such passes have led to updates before, or if nothing changes the weights."""
+        if is_from_training:
             session.note_skipped_update(1.0)
         elif not self._has_updated and hasattr(clearer, "param_groups") and not self._is_evaluating():
             self._skip_if_unchanged(session, (one for one in _weights(clearer) if one.grad is not None))
-        self._site, self.steps_to_learn = None, max(self.steps_to_learn, 1)
 
     def _is_evaluating(self) -> bool:
         """Whether a model in eval mode has gradients. A frozen teacher has none."""

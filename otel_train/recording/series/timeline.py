@@ -6,6 +6,8 @@ checkpoints out of the training rates.
 
 from __future__ import annotations
 
+import math
+
 from otel_train import catalog
 from otel_train.model.limits import MAX_STAGES, OVERFLOW_STAGE, has_room_for_stage
 from otel_train.model.stall_limit import STEPS_TO_LEARN, FixedStallLimit, StallLimit
@@ -27,6 +29,7 @@ class Stage:
         self.default_phase = catalog.EVAL if name == catalog.EVALUATING else catalog.TRAIN
         self.windows: RateWindows | None = None  # of the last step taken here
         self.unclaimed_seconds = 0.0  # spent here since the last step, as of when the stage was left
+        own_limit = math.inf if name == catalog.IDLE else own_limit
         self.limit = FixedStallLimit(name, own_limit) if own_limit else StallLimit(name)
         self.left_at: float | None = None
         self.is_finished = False  # whether the last pass through it came to its end
@@ -48,6 +51,7 @@ class Timeline:
         self.step_began = self.last_progress = self._counted_until = now
         self._data_requested = False
         self._stages: dict[str, Stage] = {}
+        self._before_idling: Stage | None = None
         self.has_trained = False
         self.current = self.stage(catalog.STARTING)
         self._show_current()
@@ -77,6 +81,15 @@ class Timeline:
         self._show_current()
         slots[BUSY] = 0.0
 
+    def begin_idling(self, now: float) -> None:
+        if self.current.name != catalog.IDLE:
+            self._before_idling = self.current
+            self.switch(self.stage(catalog.IDLE), now)
+
+    def end_idling(self, now: float) -> None:
+        if self.current.name == catalog.IDLE:
+            self.switch(self._before_idling or self.stage(catalog.TRAINING), now)
+
     def step(self, windows: RateWindows, training: bool, now: float) -> tuple[float, bool]:
         """End a step. Returns its duration, and whether that is free of start-up time."""
         seconds, timed = now - self.step_began, True
@@ -84,6 +97,10 @@ class Timeline:
         stage = self.current
         if stage.windows is not windows:
             timed = self._data_requested or stage.name != catalog.STARTING
+            if stage.name == catalog.IDLE:
+                # Nobody knows when this step began.
+                self.end_idling(now)
+                seconds, timed, self.step_began = 0.0, False, now
             stage = self._begin_steps(windows, now)
         slots, limit = self._writer.slots, stage.limit
         # This repeats `note_progress`, to save a call in every step.
@@ -125,7 +142,7 @@ class Timeline:
             self._writer.slots[self._stall_slot] = self.current.limit.seconds
 
     def silence(self, now: float) -> float:
-        return now - self.last_progress
+        return 0.0 if self.current.name == catalog.IDLE else now - self.last_progress
 
     def seconds_into_step(self, windows: RateWindows, now: float) -> float:
         return now - self.step_began if self.current.windows is windows else 0.0
@@ -133,6 +150,10 @@ class Timeline:
     def count_time(self, now: float) -> None:
         self._writer.slots[self.current.time_slot] += max(now - self._counted_until, 0.0)
         self._counted_until = max(now, self._counted_until)
+
+    def add_start_up(self, seconds: float) -> None:
+        """Count the time that the process had run before it was known to be a rank."""
+        self._writer.slots[self._stages[catalog.STARTING].time_slot] += seconds
 
     def seconds_by_stage(self) -> dict[str, float]:
         return {name: self._writer.slots[stage.time_slot] for name, stage in self._stages.items()}

@@ -1,0 +1,143 @@
+"""What the backward passes since the last update were for, and how their losses make the step's loss."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import Counter
+from types import FrameType
+from typing import Any, NamedTuple
+
+from otel_train.integrations.pytorch.callers import Sites
+from otel_train.integrations.pytorch.nodes import nodes_behind, saved
+
+_FRAMES_OF_A_SITE, _OWN_FRAMES = 10, 6
+_MAX_PASSES, _MAX_NODES, _MAX_DEPTH = 4096, 100_000, 6
+# Before any update, this many passes may be taken for an attack. After that, the script has forgotten to update.
+_ATTACKS_BEFORE_AN_UPDATE = 256
+_SCALINGS = {"DivBackward0": -1, "MulBackward0": 1}
+_UNCHANGED = ("ToCopyBackward0", "CloneBackward0", "SqueezeBackward0", "_DDPSinkBackward")
+_COMPILED = "CompiledFunctionBackward"
+
+
+class _Weight(NamedTuple):
+    """What a pass's loss was last multiplied with. A tensor is known only by its identity, as reading it could wait."""
+
+    constant: float = 1.0
+    divisor: Any = None
+    is_hidden: bool = False
+
+
+_PLAIN = _Weight()
+
+
+class Passes:
+    def __init__(self, torch: Any) -> None:
+        self.full_windows: set[int] = set()  # the numbers of batches that the script is known to divide by
+        self._torch = torch
+        self._sites: list[int] = []
+        self._weights: list[_Weight] = []
+        self._training_sites = Sites()
+        self._attack_sites: dict[int, bool] = {}
+        self._attacks = 0
+
+    def add(self, root: Any, *, is_scaled: bool, is_driven: bool) -> None:
+        """`is_scaled` means that a GradScaler has multiplied the loss. A framework's passes all count as one site."""
+        if len(self._sites) < _MAX_PASSES:
+            node, site = getattr(root, "grad_fn", None), 0 if is_driven else _site()
+            self._sites.append(site)
+            self._weights.append(_PLAIN if node is None else self._weight_of(node, is_scaled, _MAX_DEPTH))
+            if not self._training_sites and site not in self._attack_sites and node is not None and not is_driven:
+                self._attack_sites[site] = len(self._attack_sites) < _MAX_DEPTH and self._reaches_an_input(node)
+
+    def note_update(self) -> None:
+        for site in self._sites[-2:]:
+            if site not in self._training_sites:
+                for one in self._sites:
+                    self._training_sites.add(one)
+
+    def are_from_training(self) -> bool:
+        """Whether an update has followed such passes before."""
+        return any(site in self._training_sites for site in self._sites)
+
+    def serve_something_else(self) -> bool:
+        """Whether passes whose gradients are cleared unused never led to an update, as in an attack or for EWC."""
+        if self._training_sites:
+            return bool(self._sites) and not self.are_from_training()
+        self._attacks += 1
+        is_attack = all(self._attack_sites.get(site) for site in self._sites)
+        return bool(self._sites) and is_attack and self._attacks <= _ATTACKS_BEFORE_AN_UPDATE
+
+    def take_factor(self, backwards: int, batches: int, *, is_driven: bool) -> float:
+        """Return what turns the sum of the passes' losses into the mean of the batches' own, and start anew."""
+        sites, weights = self._sites, self._weights
+        self.clear()
+        if len(sites) != backwards or (backwards < 2 and not self.full_windows):
+            return 1.0
+        count, first = _batches_in(sites, 0 if is_driven else batches), weights[0]
+        if all(weight.constant == first.constant for weight in weights):
+            window = round(1 / first.constant, 3)
+            if window == count > 1:
+                self.full_windows.add(count)
+            if window >= count:
+                return window / count if window in self.full_windows else 1.0
+        # A framework always divides. So does a script whose weights add up to 1, or that shares one count of tokens.
+        is_shared = first.divisor is not None and all(weight.divisor is first.divisor for weight in weights)
+        adds_up = math.isclose(sum(weight.constant for weight in weights), 1.0, rel_tol=0.01)
+        return 1.0 if is_driven or is_shared or adds_up or first.is_hidden else 1 / count
+
+    def clear(self) -> None:
+        self._sites, self._weights = [], []
+
+    def _weight_of(self, node: Any, is_scaled: bool, depth: int) -> _Weight:
+        name = node.name()
+        if not depth or not (name in _SCALINGS or name in _UNCHANGED or name == "AddBackward0"):
+            return _Weight(is_hidden=True) if name == _COMPILED else _PLAIN
+        inputs = [one for one, _ in node.next_functions if one is not None]
+        if name not in _SCALINGS:
+            first, *others = (self._weight_of(one, is_scaled, depth - 1) for one in inputs)
+            return first if all(one.constant == first.constant for one in others) else _PLAIN
+        other = saved(node, "other")
+        if len(inputs) != 1 or other is None or node.next_functions[0][0] is None:
+            return _PLAIN
+        if (number := self._plain_number(other)) is not None:
+            inner = self._weight_of(inputs[0], is_scaled, depth - 1)
+            return (
+                inner._replace(constant=inner.constant * number ** _SCALINGS[name]) if 0 < number < math.inf else _PLAIN
+            )
+        if name == "DivBackward0":
+            return _Weight(divisor=other)
+        return self._weight_of(inputs[0], False, depth - 1) if is_scaled else _PLAIN
+
+    def _plain_number(self, operand: Any) -> float | None:
+        """Autograd saves a Python number as a tensor, which shows by giving way to any other tensor's type."""
+        torch = self._torch
+        if type(operand) is torch.Tensor and operand.is_cpu and not operand.ndim:
+            narrower = {torch.int64: torch.uint8, torch.float64: torch.float16}.get(operand.dtype)
+            if narrower and torch.result_type(operand, operand.new_empty((), dtype=narrower)) is narrower:
+                return float(operand.item())
+        return operand if type(operand) in (int, float) else None
+
+    def _reaches_an_input(self, node: Any) -> bool:
+        leaves = (getattr(one, "variable", None) for one in nodes_behind(node, _MAX_NODES))
+        return any(type(leaf) is self._torch.Tensor for leaf in leaves)
+
+
+def _site() -> int:
+    """Return a number for the nearest callers. Every pass pays for this, so it does not walk the whole stack."""
+    frame: FrameType | None = sys._getframe(_OWN_FRAMES)
+    lines = []
+    for _ in range(_FRAMES_OF_A_SITE):
+        if frame is None:
+            break
+        lines.append(frame.f_lineno)
+        frame = frame.f_back
+    return hash(tuple(lines))
+
+
+def _batches_in(sites: list[int], loaded: int) -> int:
+    """Passes from different lines, as for a GAN's real and fake samples, are parts of one loss."""
+    repeats = set(Counter(sites).values())
+    # The last pass of a window may have a line of its own, outside `no_sync`.
+    count = repeats.pop() if len(repeats) == 1 else len(sites)
+    return loaded if loaded > count and len(sites) == loaded else count
