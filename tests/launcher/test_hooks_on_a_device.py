@@ -64,7 +64,7 @@ CASES = {
             cuda.catch_up(1)
         optimizer.step()
         """,
-        {"step": 1, "loss phase=train": 500},
+        {"step": 1, "loss phase=train": 0.5},
     ),
     "a scaled loss": (
         """
