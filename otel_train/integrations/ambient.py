@@ -110,6 +110,7 @@ class _Ambient:
         finally:
             self._is_opening = False
             exits.before_next_run(self._close_for_user_run)
+        session_of(run).accept_additions()
         self._runs.append(run)
         return run
 

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 Number = SupportsFloat
-_MAKER_OF_AUTOMATIC_RUNS = "otel_train.integrations.ambient"
 
 
 class Run:
@@ -94,8 +93,6 @@ class Run:
         exits.prepare_for_new_run()
         self._handling_at_start = id(sys.exc_info()[1])
         self._session = Session(checked, self._clock)
-        if sys._getframe(1).f_globals.get("__name__") == _MAKER_OF_AUTOMATIC_RUNS:
-            self._session.accept_additions()
 
     def step(
         self,

@@ -17,7 +17,7 @@ from otel_train.integrations.loggers.bar_total import BarTotal
 from otel_train.model.warnings import Warnings
 from otel_train.recording.process import registry
 from otel_train.recording.run import Run, session_of
-from otel_train.recording.silence.loops import Calls, _flow
+from otel_train.recording.silence.loops import Calls, is_in_a_loop
 
 # A bar that moves this often with no step is over something else.
 _IDLE_MOVES = 100_000
@@ -69,7 +69,7 @@ class _Bar:
             return False
         if not self._total:
             # A bar that a loop makes anew, as for each epoch, spans only a part of the training.
-            if any(_flow(code).leads(offset, offset) for code, offset in self._calls):
+            if is_in_a_loop(self._calls):
                 return False
             self._total = BarTotal(session.series.steps, self._start + (self._lead == 1))
         self._idle_moves = 0

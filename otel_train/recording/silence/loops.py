@@ -59,7 +59,11 @@ def has_left_loop(step: Calls, present: Calls, *, is_last_step: bool) -> bool:
     # The steps since this one may have been taken in the loop that the script is in now.
     if not is_last_step and any(is_own_file(code.co_filename) and _flow(code).leads(at, at) for code, at in present):
         return False
-    return any(_flow(code).leads(then, then) for code, then in step)
+    return is_in_a_loop(step)
+
+
+def is_in_a_loop(calls: Calls) -> bool:
+    return any(_flow(code).leads(offset, offset) for code, offset in calls)
 
 
 class _Flow:
