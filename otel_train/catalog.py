@@ -15,6 +15,7 @@ COMMAND_RANK = -1
 RUNNING, COMPLETE, FAILED, TERMINATED, KILLED = STATES = ("running", "complete", "failed", "terminated", "killed")
 FAILURE_REASONS = ("exception", "oom", "nonfinite", "collective_timeout", "hardware", "network", "killed")
 STARTING, TRAINING, EVALUATING, CHECKPOINTING = "starting", "training", "evaluating", "checkpointing"
+IDLE = "idle"  # the stage of a notebook between its cells, in which no silence is a stall
 TRAIN, EVAL = "train", "eval"
 
 _UNIT_SUFFIXES = {"By": "_bytes", "s": "_seconds", "Cel": "_celsius", "W": "_watts", "J": "_joules"}
@@ -334,6 +335,13 @@ ABSENT_PEER_TIME = Metric(
 )
 FAILURE_PLACE_TIME = Metric(
     "training.failure_place.timestamp", GAUGE, "When the last failure came, on this line.", "s", ("where",), event=True
+)
+CELL_ERROR_TIME = Metric(
+    "training.cell_error.timestamp",
+    GAUGE,
+    "When a notebook's last cell failed, with this error on this line. Present until another cell has ended.",
+    "s",
+    ("error", "where"),
 )
 SIGTERM_TIME = Metric(
     "training.sigterm.timestamp",

@@ -11,6 +11,7 @@ from otel_train.diagnosis.finding import Finding
 from otel_train.diagnosis.standing import QUIET_SECONDS
 from otel_train.diagnosis.wording import at_place, where_of
 from otel_train.model import kinds
+from otel_train.model.text import error_text
 from otel_train.model.thresholds import EVENT_MEMORY
 from otel_train.store import strict_json
 from otel_train.store.view import Gpu, RankView
@@ -30,7 +31,9 @@ def rank_status(rank: RankView, findings: Sequence[Finding] = ()) -> dict[str, A
     stalled = (
         f"no progress for {stalled_seconds} s{', waiting for other ranks' * is_waiting}" if stalled_seconds else ""
     )
-    problems = (_failure(rank), _recent_nonfinite_loss(rank), stalled and stalled + at_place(where_of(rank.stack)))
+    stalled = stalled and stalled + at_place(where_of(rank.stack))
+    problems = (_failure(rank), _cell_error(rank), _recent_nonfinite_loss(rank), stalled)
+    has_no_pace = is_stuck or rank.stage == catalog.IDLE
     eta = progress.stage_eta if progress.ratio is None else progress.eta
     status: dict[str, Any] = strict_json.encode(
         {
@@ -39,13 +42,13 @@ def rank_status(rank: RankView, findings: Sequence[Finding] = ()) -> dict[str, A
             "stage": rank.stage,
             "step": progress.step,
             "progress": progress.stage_ratio if progress.ratio is None else progress.ratio,
-            "eta_seconds": None if is_stuck else eta,
+            "eta_seconds": None if has_no_pace else eta,
             "loss": rank.loss.last,
             "eval_loss": rank.eval_loss.last,
             "nonfinite_losses": rank.nonfinite.losses,
             "nonfinite_onset_step": rank.nonfinite.onset_step,
-            "tokens_per_second": None if is_stuck else rank.rates.tokens,
-            "steps_per_second": None if is_stuck else rank.rates.steps,
+            "tokens_per_second": None if has_no_pace else rank.rates.tokens,
+            "steps_per_second": None if has_no_pace else rank.rates.steps,
             "gpu_allocated_bytes": gpu.allocated,
             "gpu_peak_bytes": gpu.allocated_peak,
             "gpu_limit_bytes": gpu.limit,
@@ -84,6 +87,12 @@ def _failure(rank: RankView) -> str | None:
         return None
     failure = rank.last_failure
     return ": ".join(filter(None, (failure.reason, failure.type, failure.message))) if failure else "failed"
+
+
+def _cell_error(rank: RankView) -> str | None:
+    if not (error := rank.evidence.cell_error):
+        return None
+    return f"the last cell failed{at_place(where_of(error.stack))}: {error_text(error.type, error.message)}"
 
 
 def _recent_nonfinite_loss(rank: RankView) -> str | None:

@@ -14,5 +14,5 @@ OVERFLOW_STAGE = "other"
 
 def has_room_for_stage(name: str, stages: Collection[str]) -> bool:
     """Whether a stage may keep its own name. Those that rates and alerts depend on always may."""
-    is_reserved = name in (catalog.TRAINING, catalog.EVALUATING, catalog.CHECKPOINTING, OVERFLOW_STAGE)
+    is_reserved = name in (catalog.TRAINING, catalog.EVALUATING, catalog.CHECKPOINTING, catalog.IDLE, OVERFLOW_STAGE)
     return is_reserved or name in stages or len(stages) < MAX_STAGES

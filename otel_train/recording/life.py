@@ -14,6 +14,7 @@ from otel_train.model.warnings import Warnings
 from otel_train.probes.collective_waits import CollectiveWaits
 from otel_train.probes.collectives import Collectives
 from otel_train.probes.host_memory import HostMemory
+from otel_train.recording import continuation, notebook
 from otel_train.recording.background.autostart import Autostart
 from otel_train.recording.background.evidence_file import EvidenceFile
 from otel_train.recording.background.gpu_watch import GpuWatch
@@ -59,7 +60,7 @@ class Life:
         self.step_place = StepPlace.here(0)._replace(calls=[])
         self.next_check = 0.0  # when `run_periodic_checks` is due
         self._options = options
-        self._clock = clock
+        self.clock = clock
         self._possible_ending: tuple[Ending, bool, int] | None = None
         self._shown_failure: Ending | None = None
         self._was_asked_to_stop = False
@@ -76,6 +77,9 @@ class Life:
         self.series = RankSeries(
             writer, {**options.labels, **identity.info_labels}, options.steps, self.warnings, clock
         )
+        self._goes_on = bool(self.rank_file and self.rank_file.goes_on)
+        if self._goes_on:
+            continuation.take_up_step(self.series.steps)
         self.evidence = EvidenceFile(self.rank_file, writer.attempt)
         self.probes = ProbeRunner(writer, self.series.lock, self.warnings, clock.monotonic)
         self.heartbeat: Heartbeat | None = None
@@ -90,7 +94,7 @@ class Life:
             exit_status.announce(self.rank_file.directory, writer.attempt)
 
     def _start_background(self, rank_file: RankFile) -> None:
-        monotonic, timeline, warn = self._clock.monotonic, self.series.timeline, self.warnings.once
+        monotonic, timeline, warn = self.clock.monotonic, self.series.timeline, self.warnings.once
         autostart = None
         if self._options.serve:
             autostart = Autostart(rank_file.directory, self.requested_key.run_id, self.warnings)
@@ -98,7 +102,7 @@ class Life:
             lambda: timeline.silence(monotonic()),
             sync_watch,
             lambda: threads.frame_of(self.training_thread),
-            self._clock,
+            self.clock,
         )
         self._silence = SilenceWatch(self, rank_file, waits)
         self.heartbeat = Heartbeat(
@@ -116,6 +120,7 @@ class Life:
         self.probes.run(self.probes.add(HostMemory()))
         self.probes.add(Collectives(warn, waits))
         self.heartbeat.start()
+        notebook.watch()
         self.run_periodic_checks(monotonic())
 
     def run_periodic_checks(self, now: float, *, is_step: bool = False) -> None:
@@ -237,7 +242,8 @@ class Life:
         """Close the launcher's run, as the script makes its own. If ours has recorded nothing, it leaves no trace."""
         if self.is_open:
             self.close(COMPLETED)
-            if self.rank_file and not self.series.steps.num_steps and not self.series.writer.attempt.number:
+            has_a_past = self._goes_on or self.series.writer.attempt.number
+            if self.rank_file and not self.series.steps.num_steps and not has_a_past:
                 self.rank_file.erase()
 
     def leave_to_parent(self) -> None:
@@ -274,7 +280,7 @@ class Life:
         sync_watch.unwatch(series.sections)
         try:
             ending = self._shown_failure or ending
-            self._was_asked_to_stop = bool(self.rank_file and self.rank_file.asked_to_stop(self._clock.wall()))
+            self._was_asked_to_stop = bool(self.rank_file and self.rank_file.asked_to_stop(self.clock.wall()))
             # A handler for SIGTERM saves a checkpoint, and then exits or lets the script come to its end.
             if self._was_asked_to_stop and (ending == COMPLETED or ending.may_obey_sigterm):
                 ending = TERMINATED
@@ -297,7 +303,7 @@ class Life:
         try:
             self.evidence.note_ending(ending)
             if self._silence:
-                self.evidence.note(silence=self._silence.final_sample(ending, self._clock.wall()))
+                self.evidence.note(silence=self._silence.final_sample(ending, self.clock.wall()))
             self.evidence.save(_LOCK_PATIENCE_SECONDS)
         except Exception as error:
             self.warnings.unexpected(error)  # The ending itself must still be recorded.

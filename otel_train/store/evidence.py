@@ -111,6 +111,7 @@ class Evidence(NamedTuple):
     has_own_stall_limit: bool = False
     failure_digest: str = ""  # of the type and message of the failure that `failure_stack` belongs to
     was_replaced: bool = False  # whether the rank ended with `os.exec*`, so that its process went on as another program
+    cell_error: Raised | None = None  # of a notebook's last cell
 
 
 NO_EVIDENCE = Evidence()

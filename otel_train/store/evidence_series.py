@@ -43,6 +43,9 @@ def evidence_samples(directory: StateDirectory, rank: Snapshot, now: float) -> I
         time = _value(rank, catalog.LAST_FAILURE_TIME, ("reason", failure.get("reason", "")))
         if time and (where := place_of(evidence.failure_stack)):
             yield _sample(catalog.FAILURE_PLACE_TIME, time, where=where)
+    if cell := evidence.cell_error:
+        error = error_text(cell.type, cell.message)
+        yield _sample(catalog.CELL_ERROR_TIME, cell.time, error=error, where=place_of(cell.stack))
     if evidence.sigterm_time:
         where = place_of(evidence.sigterm_stack)
         yield _sample(catalog.SIGTERM_TIME, evidence.sigterm_time, where=where, has_job_failed=evidence.has_job_failed)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from otel_train.model.warnings import Warnings, pass_on_if_scripts_own, suppress_ours
+from otel_train.recording import continuation
 from otel_train.recording.process import exit_status, sigterm, stack_signal
 from otel_train.store.claim import Claim, remove_ended
 from otel_train.store.command import write_command
@@ -28,10 +29,12 @@ class RankFile:
         self._next_sweep = 0.0
         with suppress_ours(OSError):  # `refresh` will meet the same error, and report it
             self._claim = self._claim_free_key(key)
-        if self._claim:
-            self.writer = RankWriter(self._claim.key, wall_time, self._claim.previous_attempt(wall_time))
+        previous = self._claim.previous_attempt(wall_time) if self._claim else None
+        self.goes_on = previous is not None and continuation.goes_on_with(previous)
+        if previous and self.goes_on:
+            self.writer = continuation.writer_after(previous, wall_time)
         else:
-            self.writer = RankWriter(key, wall_time)
+            self.writer = RankWriter(self._claim.key if self._claim else key, wall_time, previous)
         self._key = self.writer.attempt.key
         if self._claim:
             write_command(directory, self._key.stem)

@@ -12,6 +12,8 @@ from otel_train.recording.identity.placement import Placement
 from otel_train.recording.process import exits
 from otel_train.store.layout import RankKey
 
+_KERNELS = ("ipykernel_launcher", "ipykernel", "colab_kernel_launcher")
+
 
 class Identity(NamedTuple):
     key: RankKey
@@ -64,7 +66,15 @@ def _spawning_process() -> str | None:
 def _script_name(script: str | None) -> str:
     folder, file = os.path.split(script or (sys.argv[0] if sys.argv else ""))
     stem = os.path.basename(folder) if file == "__main__.py" else file.removesuffix(".py")
+    if stem in _KERNELS:
+        return _notebook_name()
     return stem if stem and not stem.startswith("-") else "python"
+
+
+def _notebook_name() -> str:
+    """Jupyter gives a kernel its notebook's path in a variable, and VS Code gives it in the cells' namespace."""
+    path = getattr(sys.modules.get("__main__"), "__vsc_ipynb_file__", None) or settings.variable("JPY_SESSION_NAME")
+    return os.path.basename(str(path or "")).removesuffix(".ipynb") or "notebook"
 
 
 def _clean(text: str) -> str:

@@ -77,6 +77,15 @@ def has_had_a_run() -> bool:
     return _process.has_had_a_run
 
 
+def forget_ended_runs() -> None:
+    """Let the launcher make this process, or a fork of it, a rank although it has had a run."""
+    _process.has_had_a_run = bool(open_lives())
+
+
+def open_lives() -> list[Life]:
+    return [life for life in _process.lives if life.is_open]
+
+
 def before_next_run(action: Callable[[], None]) -> None:
     _process.before_next_run.append(action)
 
@@ -115,7 +124,7 @@ def _watch_exceptions() -> None:
         ending = None
         try:
             # The script's hook may end the process, as with os._exit or MPI's Abort.
-            ending = None if _is_interactive() else _show_crash(error, trace)
+            ending = None if _is_interactive() else _show_crash(error)
         finally:
             try:
                 earlier_hook(kind, error, trace)
@@ -132,10 +141,16 @@ def _watch_exceptions() -> None:
     registry.replace(registry.EXITS, threading, "excepthook", on_thread_exception)
 
 
-def _show_crash(error: BaseException, trace: TracebackType | None) -> Ending:
+def look_back_from(error: BaseException) -> None:
+    """Count what the step that this error has cut short would have told, such as its NaN."""
+    trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
     _look_back(trace.tb_frame if trace else None)
+
+
+def _show_crash(error: BaseException) -> Ending:
+    look_back_from(error)
     ending = ending_of(error, is_uncaught=True)
     for life in list(_process.lives):
         life.show_crash(ending)

@@ -11,6 +11,7 @@ from otel_train.model.endings import Ending
 from otel_train.model.places import Frame
 from otel_train.model.text import as_label
 from otel_train.probes.collective_waits import SILENCE_SECONDS, CollectiveWaits
+from otel_train.recording import notebook
 from otel_train.recording.background.rank_file import RankFile
 from otel_train.recording.identity import launchers
 from otel_train.recording.process import registry, threads
@@ -57,7 +58,8 @@ class SilenceWatch:
             return self._latest
         if self._activity and progress != self._progress:
             self.stop()
-        if slots[HEARTBEAT] - progress < SILENCE_SECONDS:
+        notebook.rest_if_quiet(life, slots[HEARTBEAT] - progress)
+        if life.series.timeline.silence(slots[HEARTBEAT]) < SILENCE_SECONDS:
             return None
         is_new, self._progress = self._activity is None, progress
         earlier = Silence(progress + slots[CLOCK_OFFSET], now) if is_new or not self._latest else self._latest
