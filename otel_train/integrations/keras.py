@@ -41,7 +41,8 @@ class RunCallback(LoopAdapter, keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_begin(self, logs: Any = None) -> None:
         parameters, self._thread = self.params or {}, threading.get_ident()
-        self._begin((parameters.get("steps") or 0) * (parameters.get("epochs") or 0), with_hooks=self._on_torch)
+        total_steps = (parameters.get("steps") or 0) * (parameters.get("epochs") or 0)
+        self._begin(total_steps, self._model, with_hooks=self._on_torch)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._leave()

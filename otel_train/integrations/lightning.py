@@ -6,15 +6,18 @@ import importlib
 import importlib.util
 import sys
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any
 
-from otel_train import catalog
+from otel_train import catalog, settings
+from otel_train.integrations import deepspeed
+from otel_train.integrations.ambient import ambient
 from otel_train.integrations.loop_adapter import LoopAdapter, is_number, listen_to_saves
 from otel_train.integrations.pytorch import hooks
-from otel_train.integrations.pytorch.losses import Losses
-from otel_train.recording.process import registry
+from otel_train.recording import continuation
+from otel_train.recording.process import exits, registry
 from otel_train.recording.process.wrapping import FAILED, Arguments, Keywords, wrap
-from otel_train.recording.run import session_of
+from otel_train.recording.run import Run, session_of
 
 __all__ = ["RunCallback"]
 
@@ -24,6 +27,8 @@ _PACKAGE = _PACKAGE or _PACKAGES[importlib.util.find_spec("lightning") is None]
 _Callback: Any = importlib.import_module(_PACKAGE).Callback
 
 _OF_VALIDATION = ("val_", "val/", "valid_", "valid/", "validation_", "validation/", "eval_", "eval/")
+_TEST = "test"  # Lightning's stage, and our phase
+_OF_TEST = ("test_", "test/", *_OF_VALIDATION)
 _LOG_EVERY = 50
 
 # The callbacks of `otel-train run`, by trainer. They stay out of `trainer.callbacks`, which the script may pickle.
@@ -37,21 +42,27 @@ class RunCallback(LoopAdapter, _Callback):  # type: ignore[misc]
     """
 
     _step = 0
-    _is_fitting = False
+    _is_fitting = _only_tests = False
     _learning_rate: Any = None
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        if stage != "fit" and (run := self._open_run):
+        if stage == "fit":
+            return
+        with self._harmless():
+            if self.run is None and self._options == {}:
+                self._join_launchers_run(may_start=stage == _TEST)
+        if run := self._open_run:
             self._take_over_hooks(run)
             self._enter(catalog.EVALUATING)
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         self._leave()
         hooks.observer().release()
+        self._end_test_run(None)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         self._is_fitting = True
-        self._begin(None, with_hooks=True)
+        self._begin(None, module, with_hooks=True)
         with self._harmless():
             if self._open_run:
                 listen_to_saves(registry.LIGHTNING, trainer, "save_checkpoint")
@@ -82,11 +93,13 @@ class RunCallback(LoopAdapter, _Callback):  # type: ignore[misc]
             if not run or not self._is_fitting:
                 return
             if not registry.is_applied(registry.TORCH):
-                _add_loss(hooks.observer().losses, module, outputs)
+                _add_loss(module, outputs)
             if trainer.global_step != self._step:
                 self._step = trainer.global_step
-                figures = {**hooks.observer().take(), "lr": self._learning_rate, "phase": catalog.TRAIN}
-                run.step(step=self._step, epoch=trainer.current_epoch, **figures)
+                # Lightning divides each loss before DeepSpeed gets it, although the engine does so too.
+                divisor = trainer.accumulate_grad_batches if module.automatic_optimization else 1
+                figures = {**hooks.observer().take(), **deepspeed.take_figures(divisor), "lr": self._learning_rate}
+                run.step(step=self._step, epoch=trainer.current_epoch, phase=catalog.TRAIN, **figures)
                 if self._step % (trainer.log_every_n_steps or _LOG_EVERY) == 0:
                     logged = _logged(trainer).items()
                     run.log({name: value for name, value in logged if not name.startswith(_OF_VALIDATION)})
@@ -97,11 +110,15 @@ class RunCallback(LoopAdapter, _Callback):  # type: ignore[misc]
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         with self._harmless():
             if not trainer.sanity_checking:
-                logged = _logged(trainer).items()
-                self._record_evaluation(
-                    {name: value for name, value in logged if name.startswith(_OF_VALIDATION)}, _OF_VALIDATION
-                )
+                # Outside `fit`, Lightning has forgotten what training logged.
+                prefixes = _OF_VALIDATION if self._is_fitting else ""
+                logged = {name: value for name, value in _logged(trainer).items() if name.startswith(prefixes)}
+                self._record_evaluation(logged, _OF_VALIDATION)
         self._leave()
+
+    def on_test_end(self, trainer: Any, module: Any) -> None:
+        with self._harmless():
+            self._record_evaluation(_logged(trainer), _OF_TEST, _TEST)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: Any) -> None:
         # Outside `fit`, no call would end the stage.
@@ -111,10 +128,25 @@ class RunCallback(LoopAdapter, _Callback):  # type: ignore[misc]
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._is_fitting = False
         self._end(exception, with_hooks=True)
+        self._end_test_run(exception)
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         self._is_fitting = False
         self._end(None, with_hooks=True)
+
+    def _join_launchers_run(self, *, may_start: bool) -> None:
+        """Evaluate in the run that has trained, which under a spawning strategy may have been another process's."""
+        self.run = ambient.of_this_thread()
+        if not self.run and may_start and ambient.may_start():
+            self.run = Run(serve=False if settings.variable(settings.LAUNCH_VARIABLE) else None)
+            self._only_tests = True
+
+    def _end_test_run(self, error: BaseException | None) -> None:
+        """Give the rank up at once, since this process may go on to spawn the next training's ranks."""
+        if self._only_tests and self.run:
+            run, self.run, self._only_tests = self.run, None, False
+            session_of(run).close(error)
+            exits.forget_ended_runs()
 
 
 def switch_on(module: Any) -> None:
@@ -123,11 +155,23 @@ def switch_on(module: Any) -> None:
     for owner in ("trainer.call", "Trainer"):
         wrap(registry.LIGHTNING, module, f"{owner}._call_callback_hooks", _before_callbacks, _after_callbacks)
         wrap(registry.LIGHTNING, module, f"{owner}._call_callbacks_on_save_checkpoint", _before_saving)
+    wrap(registry.LIGHTNING, module, "Trainer._run", _before_running, _after_running)
+
+
+def _before_running(arguments: Arguments, keywords: Keywords) -> AbstractContextManager[None]:
+    """A spawning strategy has new processes for each of `fit` and `test`, and those are no restart."""
+    block = continuation.expected(trains=arguments[0].state.fn == "fit")
+    block.__enter__()
+    return block
+
+
+def _after_running(block: AbstractContextManager[None], result: Any) -> None:
+    block.__exit__(None, None, None)
 
 
 def _before_callbacks(arguments: Arguments, keywords: Keywords) -> tuple[Arguments, Keywords] | None:
     trainer, event = arguments[:2]
-    if event == "setup" and keywords.get("stage") == "fit":
+    if event == "setup":
         _choose_callback(trainer)
     # Lightning announces some events twice, the second time for checkpoints and early stopping alone.
     if trainer not in _automatic or keywords.get("monitoring_callbacks") or event not in vars(RunCallback):
@@ -163,10 +207,10 @@ def _call_automatic(arguments: Arguments, keywords: Keywords) -> None:
     getattr(_automatic[trainer], event)(trainer, trainer.lightning_module, *others, **named)
 
 
-def _add_loss(losses: Losses, module: Any, outputs: Any) -> None:
+def _add_loss(module: Any, outputs: Any) -> None:
     """Stand in for the hook in `backward`. With manual optimization, the output need not be what was trained on."""
     if module.automatic_optimization and isinstance(outputs, dict) and "loss" in outputs:
-        losses.add_backward(outputs["loss"], is_weighted=False)
+        hooks.observer().losses.add_backward(outputs["loss"], is_weighted=False)
 
 
 def _logged(trainer: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from otel_train import catalog
+from otel_train.integrations import deepspeed
 from otel_train.integrations.adapter import Harmless, check_run
 from otel_train.integrations.ambient import ambient
 from otel_train.integrations.pytorch import hooks
@@ -48,9 +49,10 @@ class LoopAdapter(Harmless):
     def _open_run(self) -> Run | None:
         return self.run if self.run and session_of(self.run).is_open else None
 
-    def _begin(self, total_steps: float | None, *, with_hooks: bool) -> None:
-        if self._options is not None and not self._open_run:
-            earlier, self.run = self.run, None if self._options else ambient.start()
+    def _begin(self, total_steps: float | None, model: Any, *, with_hooks: bool) -> None:
+        if self._options is not None and not (self._owns_run and self._open_run):
+            earlier, self.run = self.run, None if self._options else self._launchers_run(model if with_hooks else None)
+            self._has_trained &= self.run is earlier or self._owns_run
             self._owns_run = not self.run and not self._is_automatic
             if self._owns_run:
                 self.run = Run(**{**self._options, **({"run_id": earlier.summary()["run_id"]} if earlier else {})})
@@ -63,11 +65,19 @@ class LoopAdapter(Harmless):
             if with_hooks:
                 self._take_over_hooks(run)
 
+    def _launchers_run(self, model: Any) -> Run | None:
+        """Return the launcher's run. Each trial or fold has a new torch model, and so a run of its own."""
+        with self._harmless():
+            if model is not None:
+                return hooks.observer().run_for(model.parameters())
+        return ambient.start()
+
     def _take_over_hooks(self, run: Run) -> None:
         """Have the hooks in torch gather figures for this callback, and count no steps themselves."""
         registry.undo_with_last_run(registry.TORCH)
         hooks.install()
         hooks.observer().drive(run)
+        deepspeed.take_figures()  # An earlier training may have left some.
 
     def _end(self, error: BaseException | None, *, with_hooks: bool) -> None:
         self._leave()
@@ -97,10 +107,12 @@ class LoopAdapter(Harmless):
             for optimizer in optimizers:
                 end_harmless_zero_rate(session_of(run), optimizer)
 
-    def _record_evaluation(self, figures: Mapping[str, Any], prefixes: tuple[str, ...]) -> None:
+    def _record_evaluation(
+        self, figures: Mapping[str, Any], prefixes: tuple[str, ...], phase: str = catalog.EVAL
+    ) -> None:
         named = {_without(prefixes, name): figure for name, figure in figures.items() if is_number(figure)}
         if named and (run := self._open_run):
-            session_of(run).record_evaluation(named.pop("loss", None), named)
+            session_of(run).record_evaluation(named.pop("loss", None), named, phase)
 
 
 def listen_to_saves(patch: str, trainer: Any, method: str) -> None:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from transformers.trainer_callback import TrainerCallback
 
 from otel_train import catalog
+from otel_train.integrations import deepspeed
 from otel_train.integrations.loop_adapter import LoopAdapter, is_number, listen_to_saves
+from otel_train.integrations.loss_parts import LossParts
 from otel_train.integrations.pytorch import hooks
-from otel_train.integrations.pytorch.losses import Losses
 from otel_train.recording.process import registry
 from otel_train.recording.process.wrapping import FAILED, Arguments, Keywords, wrap
 from otel_train.recording.run import session_of
@@ -23,7 +24,7 @@ _RECORDED_EACH_STEP = ("loss", "grad_norm", "learning_rate", "epoch")
 
 class _Training(NamedTuple):
     trainer: weakref.ref[Any]
-    losses: Losses  # what its training_step has returned since the last step
+    losses: LossParts  # what its training_step has returned since the last step
 
 
 # These two are kept here, because the script may pickle its trainer and its callbacks. Both are weak, or `del trainer`
@@ -39,15 +40,17 @@ class RunCallback(LoopAdapter, TrainerCallback):  # type: ignore[misc]
     """
 
     _learning_rate: Any = None
+    _tokens_at_start = _tokens_so_far = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self._begin(state.max_steps, with_hooks=True)
+        self._begin(state.max_steps, given.get("model"), with_hooks=True)
         with self._harmless():
+            self._tokens_at_start = self._tokens_so_far = getattr(state, "num_input_tokens_seen", 0)
             _trainings.pop(self, None)
             if self._open_run and (trainer := _calling_trainer()):
                 listen_to_saves(registry.TRANSFORMERS, trainer, "_save_checkpoint")
                 if _listen_to_training_step(trainer):
-                    _trainings[self] = _Training(weakref.ref(trainer), Losses(sys.modules["torch"]))
+                    _trainings[self] = _Training(weakref.ref(trainer), LossParts())
             if self.run:
                 session_of(self.run).learn(flops_per_token=_flops_per_token(given["model"]))
 
@@ -61,9 +64,11 @@ class RunCallback(LoopAdapter, TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         with self._harmless():
             if run := self._open_run:
-                figures = hooks.observer().take()
+                figures = {**hooks.observer().take(), **deepspeed.take_figures()}
+                if (tokens := self._generated_tokens(args, state)) is not None:
+                    figures["tokens"] = tokens
                 if training := _trainings.get(self):
-                    figures["loss"] = training.losses.take()[0]
+                    figures["loss"] = training.losses.take()
                 run.step(
                     step=state.global_step, epoch=state.epoch, lr=self._learning_rate, phase=catalog.TRAIN, **figures
                 )
@@ -99,6 +104,16 @@ class RunCallback(LoopAdapter, TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._end(None, with_hooks=True)
         _trainings.pop(self, None)
+
+    def _generated_tokens(self, args: Any, state: Any) -> float | None:
+        """Return this rank's share of the step's prompts and completions, or None unless the trainer generates.
+
+        TRL's trainers that do, such as GRPO's, add those of all ranks to a count that Trainer otherwise leaves alone.
+        """
+        before, self._tokens_so_far = self._tokens_so_far, getattr(state, "num_input_tokens_seen", 0)
+        if self._tokens_so_far == self._tokens_at_start or args.include_num_input_tokens_seen not in (False, "no"):
+            return None
+        return float((self._tokens_so_far - before) / args.world_size)
 
     def _enter_next_stage(self, control: Any) -> None:
         """Enter the evaluation or the checkpoint that is due. Trainer has no callback for the start of either."""
@@ -138,7 +153,7 @@ def _listen_to_training_step(trainer: Any) -> bool:
         if loss is not FAILED and _class_with_training_step(arguments[0]) is owner:
             for training in _trainings.values():
                 if training.trainer() is arguments[0]:
-                    training.losses.add_backward(loss, is_weighted=False)
+                    training.losses.add(loss, is_share=True)
 
     registry.undo_with_last_run(registry.TRANSFORMERS)
     wrap(registry.TRANSFORMERS, owner, "training_step", after=after_training_step)
