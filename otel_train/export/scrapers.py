@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from otel_train import catalog
 from otel_train.store import presence
 from otel_train.store.directory import StateDirectory
-from otel_train.store.records import Attempt
+from otel_train.store.reader import Snapshot
 from otel_train.store.scanner import Scan
 
 _MAX_SCRAPERS = 16
@@ -24,10 +24,10 @@ class Scrapers:
         self._monotonic = monotonic
         self._listening_since = monotonic()
         self._lock = threading.Lock()
-        self._seen: dict[Hashable, tuple[float, frozenset[Attempt]]] = {}
+        self._seen: dict[Hashable, tuple[float, frozenset[Hashable]]] = {}
 
     def note(self, scraper: Hashable, scan: Scan) -> None:
-        ends = frozenset(rank.attempt for rank in scan.ranks if rank.state != catalog.RUNNING)
+        ends = frozenset(_end_of(rank) for rank in scan.ranks if rank.state != catalog.RUNNING)
         with self._lock:
             others = [item for item in self._seen.items() if item[0] != scraper][1 - _MAX_SCRAPERS :]
             self._seen = {name: seen for name, seen in others if scan.time - seen[0] < presence.SCRAPER_LIFETIME}
@@ -43,4 +43,9 @@ class Scrapers:
     def have_seen_the_end(self, scan: Scan) -> bool:
         with self._lock:
             views = [ends for _, ends in self._seen.values()] or [frozenset()]
-        return all(rank.attempt in ends for rank in scan.ranks for ends in views)
+        return all(_end_of(rank) in ends for rank in scan.ranks for ends in views)
+
+
+def _end_of(rank: Snapshot) -> Hashable:
+    """Tell one end from another. An attempt ends twice if another process goes on with it."""
+    return rank.attempt, rank.samples.get((catalog.START_TIME.name, ()))
