@@ -56,9 +56,16 @@ class _Listener:
         self._leader: _Engine | None = None  # whose updates are the steps
         self._steps = self._followers = 0
 
-    def after_init(self, arguments: Arguments, result: Any) -> None:
+    def before_init(self, arguments: Arguments, keywords: Keywords) -> tuple[Any, Run | None]:
+        """Keep the hooks from counting the update with which DeepSpeed may set up its optimizer's state."""
+        seen = hooks.observer()
+        earlier, seen.driven = seen.driven, seen.driven or ambient.start()
+        return arguments[0], earlier
+
+    def after_init(self, call: tuple[Any, Run | None], result: Any) -> None:
+        engine, hooks.observer().driven = call
         if result is not FAILED:
-            self._known(arguments[0])
+            self._known(engine)
 
     def before_backward(self, arguments: Arguments, keywords: Keywords) -> None:
         # Older versions have other parameters before this one, so it is known only by its name.
@@ -130,7 +137,7 @@ _listener = _Listener()
 
 def switch_on(module: Any) -> None:
     listeners = {
-        "__init__": (None, _listener.after_init),
+        "__init__": (_listener.before_init, _listener.after_init),
         "backward": (_listener.before_backward, None),
         "scale": (_listener.before_backward, None),  # as in engine.scale(loss).backward()
         "_take_model_step": (_listener.before_update, _listener.after_update),
@@ -150,6 +157,11 @@ def take_figures(loss_factor: float = 1.0) -> dict[str, Any]:
     return _listener.for_callback.take(loss_factor)
 
 
+def count_unfinished_step() -> None:
+    """Count the NaN loss of a step that an exception has cut short."""
+    _listener.before_end(None)
+
+
 def _loss_scale(optimizer: Any) -> Any:
     return find(optimizer, "loss_scale_config.cur_scale") or getattr(optimizer, "cur_scale", None)
 
@@ -161,14 +173,15 @@ def _gradient_norm(engine: Any, loss_scale: Any, *, was_skipped: bool) -> float 
     # An optimizer that computes no norm leaves it at a plain 0.
     if norm is None or (type(norm) is float and not norm):
         return None
-    # This optimizer alone tells the norm of the scaled gradients.
-    scale = loss_scale if type(engine.optimizer).__name__ == "FP16_UnfusedOptimizer" else 1.0
-
-    def unscale(number: float) -> float:
-        return math.inf if number < 0 else number / scale  # DeepSpeed has -1 for a norm that is not finite.
-
+    # Whether this optimizer's norm includes the loss scale depends on the version.
+    if type(engine.optimizer).__name__ == "FP16_UnfusedOptimizer" and loss_scale != 1:
+        return None
     try:
         number = read_scalar(norm)
     except NotANumberError:
         return None
-    return Computed(unscale, number) if isinstance(number, Transfer) else unscale(number)
+    return Computed(_as_norm, number) if isinstance(number, Transfer) else _as_norm(number)
+
+
+def _as_norm(number: float) -> float:
+    return math.inf if number < 0 else number  # DeepSpeed has -1 for a norm that is not finite.

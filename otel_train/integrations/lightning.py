@@ -12,7 +12,7 @@ from typing import Any
 from otel_train import catalog, settings
 from otel_train.integrations import deepspeed
 from otel_train.integrations.ambient import ambient
-from otel_train.integrations.loop_adapter import LoopAdapter, is_number, listen_to_saves
+from otel_train.integrations.loop_adapter import FINISHING, LoopAdapter, is_number, listen_to_saves
 from otel_train.integrations.pytorch import hooks
 from otel_train.recording import continuation
 from otel_train.recording.process import exits, registry
@@ -57,7 +57,12 @@ class RunCallback(LoopAdapter, _Callback):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         self._leave()
-        hooks.observer().release()
+        with self._harmless():
+            hooks.observer().release()
+            # A process that has gone on with a trained rank must not leave it in its own start-up.
+            session = session_of(self.run) if self.run else None
+            if session and session.stage == catalog.STARTING and session.series.steps.step:
+                session.enter_stage(FINISHING)
         self._end_test_run(None)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:

@@ -49,7 +49,7 @@ class LoopAdapter(Harmless):
     def _open_run(self) -> Run | None:
         return self.run if self.run and session_of(self.run).is_open else None
 
-    def _begin(self, total_steps: float | None, model: Any, *, with_hooks: bool) -> None:
+    def _begin(self, total_steps: float | None, model: Any = None, *, with_hooks: bool) -> None:
         if self._options is not None and not (self._owns_run and self._open_run):
             earlier, self.run = self.run, None if self._options else self._launchers_run(model if with_hooks else None)
             self._has_trained &= self.run is earlier or self._owns_run
@@ -74,17 +74,20 @@ class LoopAdapter(Harmless):
 
     def _take_over_hooks(self, run: Run) -> None:
         """Have the hooks in torch gather figures for this callback, and count no steps themselves."""
-        registry.undo_with_last_run(registry.TORCH)
-        hooks.install()
-        hooks.observer().drive(run)
-        deepspeed.take_figures()  # An earlier training may have left some.
+        with self._harmless():
+            registry.undo_with_last_run(registry.TORCH)
+            hooks.install()
+            deepspeed.take_figures()  # An earlier training may have left some.
+            hooks.observer().drive(run)
 
     def _end(self, error: BaseException | None, *, with_hooks: bool) -> None:
         self._leave()
-        if with_hooks and hooks.observer().driven is self.run:
-            if error:
-                hooks.observer().before_end(None)
-            hooks.observer().release()
+        with self._harmless():
+            if with_hooks and hooks.observer().driven is self.run:
+                if error:
+                    deepspeed.count_unfinished_step()
+                    hooks.observer().before_end(None)
+                hooks.observer().release()
         if run := self._open_run:
             if self._owns_run:
                 run.__exit__(type(error) if error else None, error, None)

@@ -103,6 +103,15 @@ def test_a_stage_not_seen_before_has_half_an_hour(cluster):
     cluster.assert_fires(NAME, 1840, stalled("silence", "30m 10s"))
 
 
+def test_an_idle_notebook_is_silent(cluster):
+    rank = cluster.start(1, "b")
+    cluster.train([rank], 20)
+    rank.run.stage("idle")
+    cluster.wait(45 * MINUTE)
+
+    cluster.assert_silent()
+
+
 def test_slow_steps_raise_the_limit(cluster):
     cluster.train([cluster.start(1, "b")], 20 * MINUTE, every=2 * MINUTE)
     cluster.wait(9 * MINUTE)

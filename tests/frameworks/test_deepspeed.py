@@ -64,6 +64,15 @@ def test_fp16_gives_the_unscaled_loss_and_the_same_weights_and_its_skipped_updat
     assert observed == unobserved
 
 
+def test_fp16_without_zero_has_no_norm_and_setting_up_its_optimizer_is_no_step(train, scrape):
+    figures, *_ = train(config={"fp16": {"enabled": True, "loss_scale": 128}})
+
+    del figures["gradient_norm"]
+    expected = {**figures, "steps_total phase=train": 6}
+    assert scrape().value("training_gradient_norm") is None
+    assert scrape().summary(*expected) == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_resume_goes_on_from_the_engines_step(train, scrape):
     train(launcher=(), config=zero(1))
     figures, *_ = train(config=zero(1))

@@ -30,7 +30,7 @@ GRPO = """
     )
     trainer.train()
     if trainer.is_world_process_zero():
-        json.dump(trainer.state.log_history[-2], open("last_log.json", "w"))
+        json.dump([log for log in trainer.state.log_history if "num_tokens" in log][-1], open("last_log.json", "w"))
 """
 
 

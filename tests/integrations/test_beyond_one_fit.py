@@ -52,7 +52,7 @@ def test_the_processes_that_are_started_for_test_go_on_with_the_ranks_that_train
     assert metrics.by("phase", "training_loss", rank=0) == {"train": 2, "eval": 0.5, "test": 0.5}
     assert metrics.by("rank", "training_value", phase="test", name="accuracy") == {"0": 0.75, "1": 0.75}
     assert metrics.by("rank", "training_progress_ratio") == {"0": 1, "1": 1}
-    assert [metrics.state(rank=rank) for rank in (0, 1)] == ["complete", "complete"]
+    assert {(metrics.state(rank=rank), metrics.stage(rank=rank)) for rank in (0, 1)} == {("complete", "finishing")}
 
 
 def test_each_fold_has_a_run_with_its_own_steps_and_test(processes, scrape):

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 # DeepSpeed would take a minute to compile this extension.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 os.environ["LOCAL_SIZE"] = "0"
+# It refuses fp16 on a CPU with no instructions for it, where torch is only slower.
+deepspeed.get_accelerator().is_fp16_supported = lambda: True
 kind, options = sys.argv[1], json.loads(sys.argv[2])
 torch.manual_seed(0)
 config = {
