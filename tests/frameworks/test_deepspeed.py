@@ -20,13 +20,13 @@ def zero(stage, **others):
 
 
 @pytest.fixture
-def train(job):
+def train(job, tmp_path):
     """Returns the script's own figures, how many updates it skipped, and a digest of its weights."""
 
     def run(kind="alone", launcher=LAUNCHER, fails=False, **options):
         script = (program("deepspeed"), PROGRAMS / "train_deepspeed.py", kind, json.dumps(options))
-        console = job("env", *ONE_RANK, *launcher, *script, fails=fails)
-        return fails or json.loads(next(line for line in console.splitlines() if line.startswith('[{"step"')))
+        job("env", *ONE_RANK, *launcher, *script, fails=fails)
+        return fails or json.loads((tmp_path / "figures.json").read_text())
 
     return run
 

@@ -1,4 +1,4 @@
-"""Trains a tiny model with DeepSpeed, alone or under a trainer, and prints its own figures as the last line."""
+"""Trains a tiny model with DeepSpeed, alone or under a trainer, and writes its own figures to figures.json."""
 
 import hashlib
 import json
@@ -162,4 +162,6 @@ figures = {
     "learning_rate": rates[-1],
     "gradient_norm": float(trained.get_global_grad_norm()),
 }
-print("\n" + json.dumps([figures, trained.skipped_steps, hashlib.sha256(weights).hexdigest()]))
+# The launcher would export them if they were printed.
+with open("figures.json", "w") as file:
+    json.dump([figures, trained.skipped_steps, hashlib.sha256(weights).hexdigest()], file)
