@@ -57,6 +57,7 @@ class LoopAdapter(Harmless):
             if self._owns_run:
                 self.run = Run(**{**self._options, **({"run_id": earlier.summary()["run_id"]} if earlier else {})})
         if run := self._open_run:
+            session_of(run).refuse_additions()
             if total_steps is not None and 0 < total_steps < float("inf"):
                 session_of(run).learn(total_steps=total_steps)
             if self._has_trained or session_of(run).stage == FINISHING:

@@ -244,7 +244,6 @@ class Session:
 
     def learn(self, *, total_steps: float | None = None, flops_per_token: float | None = None) -> None:
         """Take figures that a framework knows only once training begins."""
-        self.refuse_additions()
         self.life.learn(total_steps=total_steps, flops_per_token=flops_per_token)
 
     def set_training_thread(self, thread: int) -> None:

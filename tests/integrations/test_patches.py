@@ -28,7 +28,7 @@ def listen(library, *names):
 
 
 def test_the_docs_describe_every_patch():
-    documented = re.findall(r"^### `(\w+)`$", (ROOT / "docs/patches.md").read_text(), re.MULTILINE)
+    documented = re.findall(r"`(\w+)`", " ".join(re.findall("(?m)^### .*", (ROOT / "docs/patches.md").read_text())))
 
     assert sorted(documented) == sorted(registry.NAMES)
 

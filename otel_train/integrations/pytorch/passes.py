@@ -72,7 +72,7 @@ class Passes:
         """Return what turns the sum of the passes' losses into the mean of the batches' own, and start anew."""
         sites, weights = self._sites, self._weights
         self.clear()
-        if len(sites) != backwards or (backwards < 2 and not self.full_windows):
+        if not sites or len(sites) != backwards or (backwards < 2 and not self.full_windows):
             return 1.0
         count, first = _batches_in(sites, 0 if is_driven else batches), weights[0]
         if all(weight.constant == first.constant for weight in weights):

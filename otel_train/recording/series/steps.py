@@ -124,8 +124,6 @@ class StepRecorder:
             rated = timed and self.num_steps > self._warmup_steps
             if epoch is not None and (0.0 <= epoch < inf or self._drop(epoch, "epoch")):
                 slots[self.epoch_slot] = epoch
-                if self.takes_additions:
-                    self.refuse_additions()  # Only a framework's callback knows the epoch of a step.
             if self._tokens_per_step and (tokens is None or self._is_automatic):
                 tokens = self._tokens_per_step * advance * self._sharers
             if learning_rate is not None:
