@@ -474,6 +474,37 @@ def accumulation_with_a_line_for_the_last_batch():
     return model, {"loss": 2.0}
 
 
+def accumulation_of_sums_over_each_batch():
+    return accumulating(lambda loss: loss.expand(16).sum() / 16), {"loss": 6.5}
+
+
+def accumulation_of_parts_that_are_each_divided():
+    return accumulating(lambda loss: (loss / 4 + 0.5 * loss / 4).mean()), {"loss": 9.75}
+
+
+def passes_with_a_sign(real=3.0):
+    model, optimizer = setup()
+    fixed(model, real).view(1).backward(torch.ones(1))
+    fixed(model, 1.0).view(1).backward(-torch.ones(1))
+    optimizer.step()
+    return model, {"nonfinite_losses_total": 1} if math.isnan(real) else {"loss": 2.0}
+
+
+def passes_with_a_sign_and_a_nan():
+    return passes_with_a_sign(math.nan)
+
+
+def training_mode_is_set_after_the_batch():
+    model, optimizer = setup()
+    for _ in range(2):
+        for batch in loader():
+            update(model.train(), optimizer, batch)
+        model.eval()
+        for batch in loader(20):
+            loss_of(model, batch)
+    return model, {"samples_total phase=train": 46, "samples_total phase=eval": 40}
+
+
 def attacked(clear_each=False):
     model, optimizer = setup()
     for inputs, _ in loader():
@@ -506,7 +537,8 @@ def gan(critic_updates=1, generator_loss=5.0):
     if math.isnan(generator_loss):
         return critic, {"nonfinite_losses_total": STEPS}
     values = {"value name=optimizer_0_loss": 3.0, "value name=optimizer_1_loss": 5.0}
-    return critic, {"step": STEPS * critic_updates, "loss_max": 3.0, "samples_total": 23, **values}
+    # Until the generator has had its turn, nothing shows that the critic's updates are one iteration.
+    return critic, {"step": STEPS + critic_updates - 1, "loss_max": 3.0, "samples_total": 23, **values}
 
 
 def gan_with_several_critic_updates():

@@ -12,6 +12,8 @@ from tests.support.metrics import Metrics
 
 LOOPS = Path(__file__).with_name("loops.py")
 NAMES = (
+    *("accumulation_of_sums_over_each_batch", "accumulation_of_parts_that_are_each_divided", "passes_with_a_sign"),
+    *("passes_with_a_sign_and_a_nan", "training_mode_is_set_after_the_batch"),
     *("plain", "accumulation", "scaled", "scaled_and_fused", "scaled_then_divided_and_clipped_too_early"),
     *("subclass_and_second_optimizer", "closure", "reentrant_checkpointing", "one_nan", "loss_that_cannot_be_known"),
     *("gradients_without_backward", "no_optimizer", "resumed", "tokens", "evaluated", "evaluated_with_eval_alone"),

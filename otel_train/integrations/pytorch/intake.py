@@ -7,7 +7,7 @@ from typing import Any
 
 # A loader may be this many batches ahead of the first step without anything having been skipped.
 _LOOKAHEAD = 2
-_MAX_HELD = 256
+_MAX_HELD, _MAX_REPEATS = 256, 16
 
 # A count is None where it is unknown, and may be a tensor.
 Counts = tuple[Any, Any]
@@ -23,6 +23,9 @@ class Intake:
     def __init__(self) -> None:
         self.batches = 0  # since the last step
         self.tokens_of_passes: int | None = None
+        # A batch that was loaded with gradients on during an evaluation. It may be the first of the next training.
+        self.undecided: Counts | None = None
+        self._repeats_left = 0  # This is 0 unless the last step had a batch.
         self._samples: Any = 0
         self._tokens: Any = 0
         self._steps = 0
@@ -38,6 +41,19 @@ class Intake:
             self._held.append((samples, tokens))
         self._count(samples, tokens)
 
+    def claim_undecided(self) -> None:
+        """An update has come, so that batch was training's, if training has batches at all."""
+        counts, self.undecided = self.undecided, None
+        if counts and self._repeats_left and not self.batches:
+            self.add(*counts)
+
+    def is_same_batch(self) -> bool:
+        """Whether no batch has come since the last step, in a loop that loads them. The loader may also have ended."""
+        if self.batches or not self._repeats_left:
+            return False
+        self._repeats_left -= 1
+        return True
+
     def clear(self) -> None:
         self.batches = self._samples = self._tokens = 0
         self.tokens_of_passes = None
@@ -45,6 +61,7 @@ class Intake:
             self._held.clear()
 
     def take(self, passes: int) -> Counts:
+        self._repeats_left = _MAX_REPEATS if 0 < self.batches <= passes + _LOOKAHEAD else 0
         if passes and (self._steps < 2 or self._held):
             self._correct_for_held(passes)
         samples, tokens = self._samples or None, self._tokens if self.has_tokens else self.tokens_of_passes

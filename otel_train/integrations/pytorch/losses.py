@@ -71,6 +71,15 @@ class Losses:
                 self._add(self._number(root) if self._scaler is None else self._unscale(root))
         return self._sum is not None and not self._on_device and not self._sum - self._sum
 
+    def add_weighted(self, root: Any, weight: Any) -> bool:
+        """Add a pass that was given a gradient. Only a single number times another is known to be a loss."""
+        if not all(isinstance(one, self._torch.Tensor) and one.numel() == 1 for one in (root, weight)):
+            return self.add_backward(root, is_weighted=True)
+        self.backwards += 1
+        loss, factor = self._number(root) if self._scaler is None else self._unscale(root), self._number(weight)
+        self._add(None if factor is None else times(loss, factor))
+        return self._sum is not None and not self._on_device and not self._sum - self._sum
+
     def add_replayed(self, captured: Losses) -> None:
         """Add what a CUDA graph has just computed again, in the tensors that were kept from its capture."""
         self.backwards += captured.backwards
@@ -163,11 +172,11 @@ class CapturedLosses(Losses):
         return None  # By the end of a replay, the graph may have changed the scale.
 
 
-def times(loss: Any, factor: float) -> Any:
+def times(loss: Any, factor: Any) -> Any:
     """Multiply what `Losses.take` has returned, which may be unknown or still on its way."""
     if loss is None:
         return None
-    return loss * factor if type(loss) is float else Computed(operator.mul, loss, factor)
+    return loss * factor if type(loss) is type(factor) is float else Computed(operator.mul, loss, factor)
 
 
 def _version(tensor: Any) -> int | None:

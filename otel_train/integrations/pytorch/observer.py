@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
+from otel_train import catalog
 from otel_train.integrations.ambient import ambient
 from otel_train.integrations.pytorch import resume, trials
 from otel_train.integrations.pytorch.evaluation import Evaluation
@@ -75,6 +76,7 @@ class Observer:
             self.untrained.forget()
             self.updates.forget()
             self._language.forget()
+            self.passes.full_windows.clear()
 
     def before_backward(self, arguments: Arguments, keywords: Keywords) -> bool | None:
         # Reentrant checkpointing calls backward within backward. Under a function mode, backward calls itself.
@@ -103,7 +105,11 @@ class Observer:
         self.untrained.note_training()
         if not self.on_captured_update:
             self._note_pass(first_root)
-        is_finite = self.losses.add_backward(roots, weights is not None or self.losses.is_scaled_by_caller())
+        is_unknown = self.losses.is_scaled_by_caller()
+        if weights is None or is_unknown or self.on_captured_update:
+            is_finite = self.losses.add_backward(roots, is_unknown or weights is not None)
+        else:
+            is_finite = self.losses.add_weighted(_only(roots), _only(weights))
         if not is_finite and (run := self.driven or ambient.of_this_thread()) and not self.on_captured_update:
             for root in roots if isinstance(roots, (tuple, list)) else (roots,):
                 session_of(run).origins.look_at(root)
@@ -224,10 +230,16 @@ class Observer:
                 self.passes.note_update()
                 self._end_step(optimizer)
 
+    def count_undecided_as_evaluation(self, run: Run) -> None:
+        counts, self.intake.undecided = self.intake.undecided, None
+        if counts and session_of(run).stage == catalog.EVALUATING:
+            run.step(samples=counts[0], tokens=counts[1])
+
     def before_end(self, frame: FrameType | None) -> None:
         """Count a NaN that ends the script before its update, or before its backward pass."""
         self.end_step_if_updated()
         if run := self.driven or ambient.of_this_thread():
+            self.count_undecided_as_evaluation(run)
             is_pending = bool(self.losses.backwards)
             loss = self.losses.report_early() if is_pending else loss_in(frame)
             session_of(run).record_unfinished_step(loss, is_new=is_pending)
@@ -255,8 +267,11 @@ class Observer:
                 run.step(**self.take())
             return
         name = trial.value_of(optimizer) if optimizer is not None else None
-        if not steps:
-            self._record_partner(trial.run, name)
+        self.intake.claim_undecided()
+        # A GAN's critic may be updated again on the same batch, as for a lazy penalty. That is still one iteration.
+        is_repeat = steps == 1 and trial.has_partners and self.intake.is_same_batch()
+        if not steps or is_repeat:
+            self._record_partner(trial.run, None if is_repeat else name)
             return
         if steps > 1:
             trial.run.step()  # Its first update was taken for a partner's.
@@ -284,6 +299,10 @@ class Observer:
         loss, norm = self.losses.take()
         self._first_to_clear = 0
         return loss if factor == 1.0 else times(loss, factor), norm
+
+
+def _only(tensors: Any) -> Any:
+    return tensors[0] if isinstance(tensors, (tuple, list)) and len(tensors) == 1 else tensors
 
 
 def _by_keyword(arguments: Arguments, keywords: Keywords) -> tuple[Any, Any]:

@@ -17,15 +17,23 @@ _MAX_PASSES, _MAX_NODES, _MAX_DEPTH = 4096, 100_000, 6
 _ATTACKS_BEFORE_AN_UPDATE = 256
 _SCALINGS = {"DivBackward0": -1, "MulBackward0": 1}
 _UNCHANGED = ("ToCopyBackward0", "CloneBackward0", "SqueezeBackward0", "_DDPSinkBackward")
+_REDUCTIONS = ("MeanBackward0", "SumBackward0")
+# This is how torch numbers reduction="sum".
+_SUMMING = 2
+_NEAR_NODES = 16
 _COMPILED = "CompiledFunctionBackward"
 
 
 class _Weight(NamedTuple):
     """What a pass's loss was last multiplied with. A tensor is known only by its identity, as reading it could wait."""
 
-    constant: float = 1.0
+    factors: tuple[float, ...] = ()
     divisor: Any = None
     is_hidden: bool = False
+
+    @property
+    def constant(self) -> float:
+        return math.prod(self.factors)
 
 
 _PLAIN = _Weight()
@@ -91,20 +99,22 @@ class Passes:
 
     def _weight_of(self, node: Any, is_scaled: bool, depth: int) -> _Weight:
         name = node.name()
-        if not depth or not (name in _SCALINGS or name in _UNCHANGED or name == "AddBackward0"):
+        is_unchanged = name in _UNCHANGED or (name in _REDUCTIONS and math.prod(node._saved_self_sym_sizes) == 1)
+        if not depth or not (name in _SCALINGS or is_unchanged or name == "AddBackward0"):
             return _Weight(is_hidden=True) if name == _COMPILED else _PLAIN
         inputs = [one for one, _ in node.next_functions if one is not None]
         if name not in _SCALINGS:
             first, *others = (self._weight_of(one, is_scaled, depth - 1) for one in inputs)
-            return first if all(one.constant == first.constant for one in others) else _PLAIN
+            shared = (factor for factor in first.factors if all(factor in one.factors for one in others))
+            return first._replace(factors=tuple(shared))
         other = saved(node, "other")
         if len(inputs) != 1 or other is None or node.next_functions[0][0] is None:
             return _PLAIN
         if (number := self._plain_number(other)) is not None:
+            if not 0 < number < math.inf or (name == "DivBackward0" and _sums_a_batch_of(inputs[0], number)):
+                return _PLAIN
             inner = self._weight_of(inputs[0], is_scaled, depth - 1)
-            return (
-                inner._replace(constant=inner.constant * number ** _SCALINGS[name]) if 0 < number < math.inf else _PLAIN
-            )
+            return inner._replace(factors=(*inner.factors, number ** _SCALINGS[name]))
         if name == "DivBackward0":
             return _Weight(divisor=other)
         return self._weight_of(inputs[0], False, depth - 1) if is_scaled else _PLAIN
@@ -141,3 +151,13 @@ def _batches_in(sites: list[int], loaded: int) -> int:
     # The last pass of a window may have a line of its own, outside `no_sync`.
     count = repeats.pop() if len(repeats) == 1 else len(sites)
     return loaded if loaded > count and len(sites) == loaded else count
+
+
+def _sums_a_batch_of(node: Any, size: float) -> bool:
+    """Whether the node adds up so many samples' losses, so that dividing by that number only makes their mean."""
+    while node.name() in ("AddBackward0", "SubBackward0", "MulBackward0", "NegBackward0"):
+        node = next(one for one, _ in node.next_functions if one is not None)
+    if node.name() != "SumBackward0" and getattr(node, "_saved_reduction", None) != _SUMMING:
+        return False
+    shapes = (one.shape for near in nodes_behind(node, _NEAR_NODES) for one in getattr(near, "_input_metadata", ()))
+    return any(shape and size in (shape[0], math.prod(shape)) for shape in shapes)

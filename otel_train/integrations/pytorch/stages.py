@@ -55,6 +55,8 @@ class StageHooks:
             return None
         if seen.losses.backwards:
             seen.end_step_if_updated()
+        if seen.intake.undecided:
+            seen.count_undecided_as_evaluation(run)
         if seen.optimizer or seen.driven:
             seen.untrained.note_request(run, iterator)
         if not seen.driven and seen.evaluation.note_request(run, iterator._dataset, self._torch.is_grad_enabled()):
@@ -71,7 +73,10 @@ class StageHooks:
             return
         seen, session, seconds = self._seen, session_of(run), time.monotonic() - asked
         samples, tokens = count_batch(self._torch, iterator, batch)
-        if session.stage == catalog.EVALUATING:
+        if session.stage == catalog.EVALUATING and not seen.driven and self._torch.is_grad_enabled():
+            seen.intake.undecided = samples, tokens
+            session.note_activity()
+        elif session.stage == catalog.EVALUATING:
             run.step(samples=samples, tokens=tokens)
         elif seen.optimizer or seen.driven:
             session.record_data_wait(seconds)
@@ -101,6 +106,7 @@ class StageHooks:
             return None
         if thread == self._seen.thread:
             self._seen.end_step_if_updated()
+            self._seen.count_undecided_as_evaluation(run)
         self._saving[thread] = session_of(run).begin_save(state, target, is_stage=thread == self._seen.thread)
         return self._saving[thread]
 
