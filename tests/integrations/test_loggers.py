@@ -10,6 +10,7 @@ import tqdm.std
 from otel_train.integrations.ambient import ambient
 from otel_train.integrations.loggers import bars, reports
 from otel_train.integrations.loggers.tags import tag_of
+from otel_train.integrations.loop_adapter import LoopAdapter
 from otel_train.recording.process import registry
 from otel_train.recording.run import session_of
 
@@ -120,9 +121,8 @@ def test_what_is_no_number_or_is_too_much_is_left_out_in_silence(launched, scrap
     assert not warnings()
 
 
-@pytest.mark.parametrize("tell", [lambda run: session_of(run).learn(total_steps=9), lambda run: run.step(epoch=1)])
-def test_nothing_is_added_to_a_frameworks_figures(launched, scrape, tell):
-    tell(launched)
+def test_nothing_is_added_to_a_frameworks_figures(launched, scrape):
+    LoopAdapter(launched)._begin(None, with_hooks=False)
     reports.report("wandb", {"val/loss": 1.0}, None)
 
     assert scrape().value("training_loss", phase="eval") is None

@@ -205,7 +205,7 @@ def test_disabled_patches_are_not_made(script, state, tmp_path):
     code = "earlier = dispositions(); Run(); wait_for_stack_file(); assert dispositions() == earlier"
     script(code, OTEL_TRAIN_DISABLE="sigterm,stacks,exit_status", **{settings.LAUNCH_VARIABLE: tmp_path}).finish()
 
-    assert {path.suffix for path in state.iterdir()} == {".rank", ".lock", ".stack"}
+    assert {path.suffix for path in state.iterdir()} == {".rank", ".lock", ".stack", ".command"}
 
 
 def test_a_signal_that_the_script_has_blocked_waits_for_it(script):

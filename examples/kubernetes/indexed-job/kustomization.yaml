@@ -5,4 +5,4 @@ resources: [job.yaml]
 # For a script that does not call the library, take deploy/kustomize-auto.
 components: [../../../deploy/kustomize]
 images:
-  - {name: otel-train.invalid/otel-train, newName: registry.example.com/otel-train, newTag: 0.1.0}
+  - {name: otel-train.invalid/otel-train, newName: registry.example.com/otel-train, newTag: 0.2.0}
