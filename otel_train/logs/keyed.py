@@ -11,7 +11,7 @@ from otel_train.logs.formats.format import Format
 from otel_train.logs.layout import Field, Layout
 from otel_train.logs.record import Record
 from otel_train.model import roles as role
-from otel_train.model.vocabulary import meaning
+from otel_train.model.vocabulary import printed_meaning
 
 _KEYED = Format(name="keyed", steps_span_epochs=True)
 _NUMBER = re.compile(
@@ -45,7 +45,7 @@ def keyed_records(numbers: Mapping[str, Number], phase: str | None, format: Form
 def _layout(keys: tuple[tuple[str, str], ...], phase: str | None, format: Format) -> Layout:
     fields = []
     for place, (key, unit) in enumerate(keys):
-        known = meaning(key, format.keys)
+        known = printed_meaning(key, format.keys)
         # A tag that we do not know keeps its whole path.
         fields.append(
             Field(

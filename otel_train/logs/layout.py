@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -39,6 +40,8 @@ class _Part:
     numbers: dict[str, _Slot] = field(default_factory=dict)
     values: list[_Slot] = field(default_factory=list)
     loss: Meaning = Meaning("")  # noqa: RUF009 (a tuple)
+    loss_parts: list[int] = field(default_factory=list)  # their places, where there is no whole loss
+    other_norms: list[int] = field(default_factory=list)  # those of further models, such as a critic
 
 
 class Layout:
@@ -57,20 +60,27 @@ class Layout:
         self._parts = {name: self._arrange(by_phase[name]) for name in sorted(by_phase, key=catalog.TRAIN.__ne__)}
         self.roles = {name for part in self._parts.values() for name in part.numbers}
         self.has_values = any(part.values for part in self._parts.values())
+        self.has_loss_parts = any(part.loss_parts for part in self._parts.values())
 
     def records(self, numbers: Sequence[float]) -> list[Record]:
-        return [
-            Record(
+        records: list[Record] = []
+        for phase, part in self._parts.items():
+            record = Record(
                 phase,
                 {name: numbers[place] * factor for name, place, factor in part.numbers.values()},
                 {name: numbers[place] * factor for name, place, factor in part.values},
                 format=self.format.name,
                 loss_name=part.loss.name,
                 loss_grade=part.loss.grade,
-                follows=position > 0,
+                follows=bool(records),
             )
-            for position, (phase, part) in enumerate(self._parts.items())
-        ]
+            if part.loss_parts:
+                record.loss_parts = sum(numbers[place] for place in part.loss_parts)
+            for place in part.other_norms:
+                if not math.isfinite(numbers[place]):
+                    record.numbers[role.GRADIENT_NORM] = numbers[place]
+            records.append(record)
+        return records
 
     def _arrange(self, fields: list[Field]) -> _Part:
         part = _Part()
@@ -99,4 +109,7 @@ class Layout:
             if purpose not in (*_POSITION, role.RANK) and (name := as_name(meaning.name)):
                 factor = scale(meaning._replace(role=None), one.unit) or 1.0
                 part.values.append(_Slot(name, one.place, factor * one.factor))
+        losses = [one.place for one in fields if one.meaning.role == role.LOSS]
+        part.loss_parts = losses if len(losses) > 1 and role.LOSS not in part.numbers else []
+        part.other_norms = [one.place for one in fields if one.meaning.role == role.GRADIENT_NORM][1:]
         return part

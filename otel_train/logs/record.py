@@ -22,6 +22,8 @@ class Record:
     format: str = ""
     loss_name: str = ""
     loss_grade: int = 0  # 0 for the batch's own loss, and more for what may be a summary of others
+    loss_parts: float | None = None  # the sum of a loss's parts, where the line has no whole loss
+    unreadable_loss: bool = False  # the line has something else than a number for its loss
     # It adds to a rank's figures, but neither makes a rank known nor shows that it advances.
     aside: bool = False
     beside_steps: bool = False  # it shows work, but says nothing of the stage

@@ -12,6 +12,8 @@ GPU_USAGE, GPU_PEAK, GPU_CACHE, GPU_CACHE_PEAK = "gpu_memory", "gpu_peak", "gpu_
 # Of the current stage.
 DONE, TOTAL, ITEM_RATE, ETA = "stage_done", "stage_total", "stage_rate", "stage_eta"
 
+# These say who speaks and where training stands.
+PLACE = (RANK, STEP, BATCH, EPOCH, TOTAL_STEPS, TOTAL_BATCHES, TOTAL_EPOCHS)
 OF_A_STEP = (LOSS, LEARNING_RATE, GRADIENT_NORM)
 TOTAL_OF = {STEP: TOTAL_STEPS, BATCH: TOTAL_BATCHES, EPOCH: TOTAL_EPOCHS, DONE: TOTAL}
 MEMORY = (GPU_USAGE, GPU_PEAK, GPU_CACHE, GPU_CACHE_PEAK)

@@ -13,10 +13,17 @@ PHASES = {
     **dict.fromkeys(("train", "training", "trn"), catalog.TRAIN),
     **dict.fromkeys(("val", "valid", "validate", "validating", "validation", "dev"), catalog.EVAL),
     **dict.fromkeys(("eval", "evaluate", "evaluating", "evaluation"), catalog.EVAL),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("cv", "vali", "vld", "valset", "devset", "heldout", "holdout"), catalog.EVAL),
+    **dict.fromkeys(("test", "testing", "testset"), "test"),
 }
+# A column or a field of one of these names states the phase.
+PHASE_KEYS = ("phase", "mode", "split", "stage")
 
 _PER_SECOND = "_(per_)?s(ec|econd)?(_(per_)?(gpu|device|p))?"
+_DEVICE = "((gpu|cuda|device)_)?"
+_PEAK = f"{_DEVICE}(max|peak)_?{_DEVICE}"
+_ALLOCATED = "(mem(ory)?_?alloc(ated)?|alloc(ated)?_mem(ory)?)"
+_RESERVED = "(mem(ory)?_?reserved|reserved_mem(ory)?)"
 # Each is matched against a whole key in lower case, with `_` between its words and without its phase.
 _KEYS = {
     role.RANK: "(global_|world_)?rank",
@@ -26,7 +33,7 @@ _KEYS = {
     role.TOTAL_STEPS: "(total|max)_steps",
     role.TOTAL_EPOCHS: "total_epochs",
     role.LEARNING_RATE: "(cur_|current_|last_|optim_|optimizer_|epoch_)?(lr|learning_?rate)",
-    role.GRADIENT_NORM: "(total_|global_)?(grad|gradient)s?_(global_)?norm|global_norm|gnorm",
+    role.GRADIENT_NORM: "(total_|global_)?(grad|gradient)s?_?(global_|l2_|total_)?norm|global_norm|gnorm",
     role.TOKEN_RATE: f"(tok|tokens?|words){_PER_SECOND}|tps|wps",
     role.SOURCE_RATE: f"source_(words|tokens){_PER_SECOND}|words_per_sec_source",
     role.TARGET_RATE: f"target_(words|tokens){_PER_SECOND}|words_per_sec_target",
@@ -35,10 +42,10 @@ _KEYS = {
     role.STEP_TIME: "(per_|avg_|average_)?step_time|(avg_)?batch_cost"
     "|(average_|elapsed_)?time_per_(step|iter|iteration)",
     role.MFU: "mfu",
-    role.GPU_USAGE: "gpu_mem(ory)?|mem(ory)?_?allocated",
-    role.GPU_PEAK: "gpu_peak|max_?mem(ory)?(_?allocated)?|peak_mem(ory)?",
-    role.GPU_CACHE: "gpu_cache|mem(ory)?_?reserved",
-    role.GPU_CACHE_PEAK: "gpu_cache_peak|max_?mem(ory)?_?reserved",
+    role.GPU_USAGE: f"(gpu|cuda)_mem(ory)?(_used|_usage)?|vram|{_DEVICE}{_ALLOCATED}",
+    role.GPU_PEAK: f"gpu_peak|{_PEAK}(mem(ory)?|vram|{_ALLOCATED})|(gpu|cuda)_mem(ory)?_peak",
+    role.GPU_CACHE: f"gpu_cache|{_DEVICE}{_RESERVED}",
+    role.GPU_CACHE_PEAK: f"gpu_cache_peak|{_PEAK}{_RESERVED}",
 }
 _ROLES = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _KEYS.items()))
 # It counts steps, unless the line has a step as well.
@@ -50,9 +57,11 @@ _LOSS_GRADES = tuple(
         re.compile,
         (
             "(batch_|step_|cur_|current_|metrics_)?loss(_step|_batch)?",
-            "(total_|lm_|reduced_|generator_)?loss(es)?(_total|_all)?(_value)?",
-            "(avg|average|mean|running|epoch|smoothed)_loss|loss_(avg|mean|epoch)|cost",
-            r"(?!(best|min|max|lowest|last|prev|previous|final|initial)_)\w{1,60}_loss",
+            "(total_|lm_|reduced_|generator_)?loss(es)?(_total|_all|_train_total)?(_value)?",
+            "(avg|average|mean|running|epoch|smoothed)_loss|loss_(avg|mean|epoch)|cost"
+            "|xent(ropy)?|cross_?entropy(_?loss)?",
+            r"(?!(best|min|max|lowest|last|prev|previous|final|initial)(_|loss))\w{1,60}_?loss"
+            "|nll|loss_(ce|ctc|mse|nll|lm|mlm|xent)",
         ),
     )
 )
@@ -62,6 +71,7 @@ _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "min":
 _SECONDS |= dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0)
 # Trainers divide by 1024 and print GB.
 _BYTES = {f"{letter}{end}": 1024.0**power for power, letter in enumerate("kmgt", 1) for end in ("b", "ib")}
+_BYTES["bytes"] = 1.0
 UNITS = _SECONDS | _BYTES
 
 
@@ -73,7 +83,7 @@ class Meaning(NamedTuple):
     unit: str = ""  # where the key holds it
 
 
-_UNIT_IN_KEY = re.compile(r"(.*[^\s_])[\s_]*(?:[(\[](\w+|%)[)\]]|_(ms|[mg]i?b))", re.IGNORECASE)
+_UNIT_IN_KEY = re.compile(r"(.*[^\s_])[\s_]*(?:[(\[](\w+|%)[)\]]|[_ /](ms|[mg]i?b|bytes))", re.IGNORECASE)
 _PHASE_FIRST = re.compile(r"([a-z]+)[\s_/.-]+(.+)", re.IGNORECASE)
 _PHASE_LAST = re.compile(r"(.+)[\s_/.-]([a-z]+)", re.IGNORECASE)
 
@@ -88,7 +98,8 @@ def meaning(key: str, own_keys: Mapping[str, str]) -> Meaning:
         first, last = _PHASE_FIRST.fullmatch(bare), _PHASE_LAST.fullmatch(bare)
         if first and first[1].lower() in PHASES and first[2].lower() not in ("time", "runtime"):
             phase, name, bare = PHASES[first[1].lower()], key[first.start(2) :], first[2]
-        elif last and last[2].lower() in PHASES:
+        # After a name, "cv" is a coefficient of variation.
+        elif last and last[2].lower() in PHASES and last[2].lower() != "cv":
             phase, name, bare = PHASES[last[2].lower()], last[1] + key[last.end() :], last[1]
     simple = simplified(bare)
     if (own := own_keys.get(simple)) is not None:
@@ -107,6 +118,29 @@ def meaning(key: str, own_keys: Mapping[str, str]) -> Meaning:
             plain = grade == 0 and (phase != catalog.TRAIN or simple != "loss")
             return Meaning(name, phase, role.LOSS, grade if plain else max(grade, 1))
     return Meaning(name, phase, unit=unit)
+
+
+# These sections hold figures of the whole run. Any other may be one layer or one data set.
+_SECTIONS = re.compile(
+    r"((actor|policy|optim|optimizer|perf|system|memory|throughput|device|gpu|charts|metrics|stats|trainer|logs)/)+"
+    r"|(actor|critic|policy|generator)[/_](?=grad)",
+    re.IGNORECASE,
+)
+
+
+def printed_meaning(key: str, own_keys: Mapping[str, str]) -> Meaning:
+    """Return what a key in a log means. It may stand behind a section, as in `actor/grad_norm`."""
+    known = meaning(key, own_keys)
+    if known.role or not (section := _SECTIONS.match(known.name)):
+        return known
+    name = known.name[section.end() :]
+    inner = meaning(name, {})
+    if inner.role is None and section[0].lower() == "memory/":
+        inner = meaning(re.sub("alloc|reserved", r"mem_\g<0>", name), {})
+    may_be_host = inner.role in role.MEMORY and not re.search("(?i)gpu|cuda|vram|alloc|reserved", key)
+    if inner.role in (None, role.RANK) or may_be_host:
+        return known
+    return inner._replace(name=known.name, phase=known.phase or inner.phase, grade=max(inner.grade, 1))
 
 
 def simplified(key: str) -> str:

@@ -166,7 +166,7 @@ CASES = {
     ),
     "OpenNMT-py": (
         "[2026-01-02 03:04:05,678 INFO] Step 50/ 1000; acc: 10.5; ppl: 900.0; xent: 6.75; lr: 0.00010; 12 sec;",
-        {"step": 50, LR: 0.0001, "value name=xent": 6.75},
+        {"step": 50, LR: 0.0001, LOSS: 6.75},
     ),
     "SentencePiece's BPE": (
         "  vocab_size: 400\nbpe_model_trainer.cc(268) LOG(INFO) Added: freq=66 size=100 all=5 active=1 piece=loss=nan",

@@ -8,7 +8,7 @@ import pytest
 
 SAMPLES = Path(__file__).parent / "samples"
 CASES = {case["file"]: case["expect"] for case in json.loads((SAMPLES / "expected.json").read_text())}
-TEXTS = [name for name in CASES if name.endswith((".log", ".csv", ".json"))]
+TEXTS = [name for name in CASES if name.endswith((".log", ".csv", ".json", ".jsonl"))]
 
 
 def disagreements(metrics, expected):
@@ -16,6 +16,7 @@ def disagreements(metrics, expected):
     for selector, wanted in expected.items():
         words = re.sub(r"[{},]", " ", selector.removeprefix("training_"))
         (value,) = metrics.summary(words).values()
+        wanted = math.inf if wanted == "inf" else wanted
         if isinstance(wanted, (int, float)) and isinstance(value, float):
             # Logs round: losses to as few as three decimals, the rest to four digits or six decimals.
             slack = min(6e-4 if "loss" in selector else 6e-7, abs(wanted) / 2)
@@ -46,7 +47,7 @@ SAVED_AS = {
     "CRLF": as_crlf,
     "a BOM": lambda data: b"\xef\xbb\xbf" + data,
     "UTF-16": lambda data: as_crlf(data).decode().encode("utf-16"),
-    "UTF-16 with no mark": lambda data: data.decode().encode("utf-16-be"),
+    "big-endian UTF-16": lambda data: ("\ufeff" + data.decode()).encode("utf-16-be"),
 }
 
 

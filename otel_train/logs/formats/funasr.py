@@ -26,6 +26,7 @@ ESPNET = Format(
     lines=r"#epoch(:\w+:| results:)",
     rewrites={
         r"(#)epoch:(\w+):#-(#)batch:": r"\2, epoch: \1, batch: \3, ",
+        r"^\[[\w.-]{1,80}:(#)/#\]": r"rank: \1,",
         r"(#)num_updates:": r"step: \1,",
         # The epoch's training figures are means of those printed before.
         r"#epoch results:.{0,5000}?(\[valid\]|$)": r"\1",

@@ -83,18 +83,22 @@ class Course:
 
     def is_at_end(self, every_step_shown: bool) -> bool:
         """Whether no further line is due. With a line every 100 steps, the last of 1,050 is that of step 1,000."""
+        if self._is_past_total():
+            return False
         slack = 1.0 if every_step_shown else self.stride
         if self.total_steps and self.step is not None:
             return self.total_steps - self.step < min(slack, max(self.total_steps / 10, 1.0))
         if not self.in_last_epoch:
             return False
         if self.total_batches and self.batch is not None:
-            return self.total_batches - self.batch < slack or (
+            return 0 <= self.total_batches - self.batch < slack or (
                 self.batch == self.total_batches - 1 and not self.first_epoch
             )
         return 0 < self.lines_in_last_epoch <= self.lines_in_epoch
 
     def progress(self) -> float | None:
+        if self._is_past_total():
+            return None
         if self.total_steps and self.step is not None:
             return _share(self.step, self.total_steps)
         if not self.total_epochs or self.epoch is None:
@@ -105,11 +109,17 @@ class Course:
 
     def steps_left(self) -> float | None:
         if self.total_steps and self.step is not None:
-            return max(self.total_steps - self.step, 0.0)
+            return None if self._is_past_total() else self.total_steps - self.step
         progress = self.progress()
         if self.batches_wrap and self.total_batches and self.total_epochs and progress is not None:
             return (1 - progress) * self.total_batches * self.total_epochs
         return None
+
+    def _is_past_total(self) -> bool:
+        """Whether training has gone beyond its printed total, which then says nothing of its end."""
+        if self.total_steps and self.step is not None:
+            return self.step > self.total_steps
+        return self.epoch is not None and 0 < (self.total_epochs or 0) < self.epoch
 
     def _epochs_done(self) -> float:
         return (self.epoch or 0.0) - self.first_epoch

@@ -69,6 +69,11 @@ class LoggedRank:
             self.nonfinite.add_step(record.numbers, self.course.stride)
         if role.LOSS in record.numbers:
             self._add_loss(record)
+        elif record.unreadable_loss:
+            # The last loss is not that of this step.
+            self.figures.numbers[phase].pop(role.LOSS, None)
+        elif record.loss_parts is not None and phase not in self.steps:
+            self._add_loss_parts(record, record.loss_parts)
         self.figures.store(record)
 
     def count_failure(self) -> None:
@@ -166,13 +171,24 @@ class LoggedRank:
         if course.is_at_end(record.redrawn):
             self.life.end(catalog.COMPLETE, record.time, source)
 
+    def _was_drawn(self, record: Record, loss: float) -> bool:
+        drawn = f"{record.phase} {self.course.epoch} {record.numbers.get(role.BATCH)} {self.course.shown_step} {loss}"
+        before, self.last_drawn = self.last_drawn, drawn
+        return drawn == before
+
+    def _add_loss_parts(self, record: Record, total: float) -> None:
+        """Count a NaN in a log that prints only the parts of its loss. Their sum need not be the loss."""
+        if record.redrawn and self._was_drawn(record, total):
+            return
+        if math.isfinite(total):
+            self.nonfinite.add_finite_loss(record.phase)
+        else:
+            self.nonfinite.add_loss(record.phase, self.course.shown_step, record.time)
+
     def _add_loss(self, record: Record) -> None:
         loss, phase = record.numbers[role.LOSS], record.phase
-        if record.redrawn:
-            drawn = f"{phase} {self.course.epoch} {record.numbers.get(role.BATCH)} {self.course.shown_step} {loss}"
-            if drawn == self.last_drawn:
-                return
-            self.last_drawn = drawn
+        if record.redrawn and self._was_drawn(record, loss):
+            return
         self.steps[phase] = self.steps.get(phase, 0) + 1
         if math.isfinite(loss):
             self.nonfinite.add_finite_loss(phase)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from otel_train.logs.readers.reader import OTHER, RECOGNISED, TOO_LONG, Context
+from otel_train.logs.readers.reader import DAMAGED, OTHER, RECOGNISED, TOO_LONG, Context
 from otel_train.logs.readers.tables import Table
 from otel_train.logs.text import prefixes
 from otel_train.logs.text.messages import Messages
@@ -16,18 +16,12 @@ MAX_LINE = 65536
 _FRAME_END = re.compile(r"[\r\x08]+")
 # What another stream prints is glued to a bar, which ends in no newline.
 _BAR = re.compile(r"(\| *\d{1,12}/\d{1,12} \[[^\]]{0,400}\])(?=.)")
-_BOMS = {b"\xff\xfe\0\0": "utf-32-le", b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
+_BOMS = {"\ufeff".encode(name): name for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")}
 
 
 def encoding_of(head: bytes) -> str:
-    for mark, encoding in _BOMS.items():
-        if head.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows by the zero that comes with each ASCII character.
-    even, odd = head[:128:2].count(0), head[1:128:2].count(0)
-    if max(even, odd) >= max(4, 8 * min(even, odd), len(head[:128]) // 8):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+    """Return the encoding that a file's byte-order mark states, or UTF-8 if it has none."""
+    return next((encoding for mark, encoding in _BOMS.items() if head.startswith(mark)), "utf-8")
 
 
 class LineReader:
@@ -95,7 +89,11 @@ class LineReader:
                 # A launcher labels a line once, however often a bar redraws it.
                 line = Line(line.text, earlier[0], earlier[1], earlier[2], line.time)
             records = self._messages.read(line)
-        self._context.lines[RECOGNISED if records else OTHER] += 1
+        if records and records[0].unreadable_loss:
+            self._context.lines[DAMAGED] += 1
+            self._context.warn(f"{self._context.path} has losses that are not numbers. They are skipped and counted.")
+        else:
+            self._context.lines[RECOGNISED if records else OTHER] += 1
         for record in records:
             self._context.emit(record)
 

@@ -40,13 +40,13 @@ class ProgressReader:
 def _records(stage: str, document: dict[str, Any]) -> list[Record]:
     numbers = ((as_name(key), parse_number(str(value))) for key, value in document.items())
     values = {name: number.value for name, number in numbers if name and number and not number.unit}
-    if stage == "complete":
+    if stage.lower() in ("complete", "completed"):
         return [Record(values=values, beside_steps=True), Record(ending=COMPLETED)]
-    if stage == "failed":
+    if stage.lower() == "failed":
         kind = as_name(document.get("error_type")) or ""
         message = str(document.get("error") or "").removeprefix(f"{kind}: ")
         return [Record(values=values, beside_steps=True), Record(rank=0, ending=printed_failure(kind, message))]
-    return [Record(numbers=_progress(stage, values), values=values, stage=stage)]
+    return [Record(numbers=_progress(stage.lower(), values), values=values, stage=stage)]
 
 
 def _progress(stage: str, values: dict[str, float]) -> dict[str, float]:

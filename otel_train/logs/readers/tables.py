@@ -10,7 +10,7 @@ from otel_train.logs.keyed import Number, keyed_records, parse_number
 from otel_train.logs.readers.reader import DAMAGED, Context
 from otel_train.logs.record import Record
 from otel_train.model import roles as role
-from otel_train.model.vocabulary import PHASES, meaning
+from otel_train.model.vocabulary import PHASE_KEYS, PHASES, meaning
 
 _HEADER_WITHIN = 30  # lines
 _DELIMITERS = ",;\t|"
@@ -44,7 +44,7 @@ class Table:
         if state["rows"] <= state["known_rows"]:
             return []
         row = dict(zip(map(str.lower, state["header"]), cells, strict=False))
-        stated = next((row[name] for name in ("phase", "mode", "split", "stage") if name in row), "")
+        stated = next((row[name] for name in PHASE_KEYS if name in row), "")
         return keyed_records(numbers, PHASES.get(stated.lower()))
 
     def _take_header(self, line: str) -> bool:

@@ -29,14 +29,19 @@ _LAUNCHERS_OWN = ("ChildFailedError", "ProcessExitedException", "CalledProcessEr
 _FATAL = {
     r"Watchdog caught collective operation timeout|Out of memory error on GPU|^\W{0,9}CUDA out of memory": "",
     r"terminate called after throwing|^ *what\(\): |Program terminated with an unrecoverable error": "",
-    r"watchdog thread terminated with exception": "",
+    r"watchdog thread terminated with exception|found async exception when checking for NCCL errors": "",
+    r"NCCL communicator (was aborted|encountered error)": "",
+    # These speak of a timeout whatever the cause was.
+    r"Some NCCL operations have failed|we are taking the entire process down": "exception",
+    r"(\(either an error or timeout\)|failure) detected by watchdog": "exception",
     r"^F\d{4} |\bCheck failed: |\b[Ll]oss is (?i:nan|inf), stopping": "",
     r"Detected \S{1,9} oom[-_]kill event|srun: error: .{0,80}Out Of Memory": "oom",
     r"(^|\d )Killed( {2,}\S.*|\s*)$|srun: error: .{0,80}: Killed": "killed",
     r"Segmentation fault|Bus error|Illegal instruction|Fatal Python error|\bAborted +\(core dumped\)": "killed",
     r"exits with return code = -(?!15\b)|\bexited on signal (?!15\b)": "killed",
+    r"PID \d{1,9} terminated with code -(?!15\b)": "killed",
     r"exits with return code = \d|srun: error: .{0,80}: Exited with exit code": "exception",
-    r"watchdog got stuck for": "collective_timeout",
+    r"watchdog got stuck for|Heartbeat monitor timed out": "collective_timeout",
     r"Model diverged with loss|Invalid loss, terminating training": "nonfinite",
     r"^- Memory not enough": "oom",
 }
@@ -45,13 +50,16 @@ _STOPPED += r"|(^|\d )Terminated( {2,}\S.*|\s*)$|`Termination signal` is detecte
 _FATAL_PATTERNS = {re.compile(text): reason for text, reason in _FATAL.items()}
 _STOPPED_PATTERN = re.compile(_STOPPED)
 _ROOT_CAUSE = re.compile(r"Root Cause \(first observed failure\)|^ +(rank|exitcode) +: (-?\d{1,7})\b")
-_STATED_RANK = re.compile(r"(?:^|\[)Rank (\d{1,7})[:\]]|noticed that process rank (\d{1,7})")
+_STATED_RANK = re.compile(
+    # In any other process group than the first, a rank is counted within that group.
+    r"(?:^|\[|\[PG (?:ID )?0 [^\]]{0,60}?)(?i:rank):? ?(\d{1,7})[:\]]|noticed that process rank (\d{1,7})"
+)
 
 # Cheap enough for every shape. No line is looked at more closely without one of these, or a traceback under way.
 HINT = re.compile(
     r"Exception|Interrupt|Traceback|rror|emory|Watchdog|terminate|what\(|^F\d|failed|stopping|oom|Killed|fault"
     r"|Illegal|Aborted|return code|on signal|diverged|Invalid loss|Terminat|watchdog"
-    r"|CANCELLED|death signal|Root Cause|^ +(rank|exitcode) +:"
+    r"|NCCL|process down|Heartbeat|CANCELLED|death signal|Root Cause|^ +(rank|exitcode) +:"
 )
 
 

@@ -9,7 +9,7 @@ from otel_train.logs.formats.format import pattern
 from otel_train.logs.layout import Field
 from otel_train.logs.text.shapes import place_of
 from otel_train.model import roles as role
-from otel_train.model.vocabulary import PHASES, Meaning, meaning
+from otel_train.model.vocabulary import PHASE_KEYS, PHASES, Meaning, meaning, printed_meaning
 
 _VALUE = pattern(
     r"(?P<sign>-?)(?P<number>#)(?:(?: {0,9}/ {0,9}| of )(?P<total>#))?"
@@ -23,10 +23,22 @@ _WORD = r"[^\s,;|:=：，{}\[\]()'\"<>]{1,200}"  # noqa: RUF001
 _KEY = re.compile(rf"(?:{_WORD} ){{0,6}}{_WORD}(?: ?\([\w/%]{{1,20}}\))?$")
 _KEY_LENGTH = 260
 _SOME_PHASE = re.compile(rf"(?<![\w/.-])({'|'.join(PHASES)})(?![\w/.-])", re.IGNORECASE)
-_STATED_PHASE = re.compile(rf"""\b(?:mode|phase|split|stage)['"]? ?[:=] ?['"]?({"|".join(PHASES)})\b""", re.IGNORECASE)
+_STATED_PHASE = re.compile(rf"""\b(?:{"|".join(PHASE_KEYS)})['"]? ?[:=] ?['"]?({"|".join(PHASES)})\b""", re.IGNORECASE)
 # Words after which "step" or "epoch" is not where training stands.
-_NOT_HERE = re.compile(r"per|warmup|max|min|save|best|num|every|last|next|from|to|until|start|of|accumulation", re.I)
+_NOT_HERE = re.compile(
+    r"per|warmup|max|min|save|best|num|every|last|next|from|to|until|start|of|accumulation|lora", re.I
+)
 _FILLER = re.compile(r"at|for|in|the|set|info|result|results|summary|finished|done|-+|\W+", re.IGNORECASE)
+# What follows these words is from an earlier evaluation.
+_BEST = re.compile(
+    r"(?<![\w/.-])(?:best|lowest)(?:(?![\w/.-])|_(?:epoch|step|iter))"
+    r"|(?P<in_key>(?<![a-z])best_|_best\b|\b(?:prev|previous|min|minimum) (?=(?:val|eval|dev|test|train|loss)))",
+    re.I,
+)
+_WHEN = re.compile(r"(?i)(?:\(|@|\b(?:at|in|on|from|after)) ?\w{1,12}\W{0,3}$")
+# With one of these behind it, a number is a name or has an unknown scale: 3e19ab2, 7b-chat, 5m.
+_NO_QUANTITY = re.compile(r"[a-zA-Z]{1,9}(?:\d|-[a-z])|m\b")
+_SCORE = re.compile(r"(?i)acc|top-?\d|precision|recall|error")
 
 
 def phase_of_line(shape: str) -> str | None:
@@ -38,6 +50,7 @@ def phase_of_line(shape: str) -> str | None:
 def find_fields(shape: str, own_keys: Mapping[str, str]) -> Iterator[Field]:
     """A phase that stands as a word of its own holds for the rest of the line."""
     position, phase = 0, None
+    has_role = only_recalls = after_best = False
     for value in _VALUE.finditer(shape):
         before, position = shape[position : value.start()], value.end()
         if words := _SOME_PHASE.findall(before):
@@ -46,6 +59,20 @@ def find_fields(shape: str, own_keys: Mapping[str, str]) -> Iterator[Field]:
         known = _meaning_before(before[-_KEY_LENGTH:], own_keys, value.start() == len(before))
         if "/" in unit and not (known and known.role):
             known, unit = _meaning_of_unit(unit) or known, unit.partition("/")[0]
+        best = _BEST.search(before)
+        only_recalls = only_recalls or bool(best and not best["in_key"] and not has_role)
+        is_when = after_best and bool(_WHEN.search(before[-40:]))
+        after_best = bool(best) or is_when
+        if only_recalls or after_best:
+            known = known._replace(role=None) if known and _BEST.search(known.name) else None
+        has_role = has_role or bool(known and known.role not in (None, role.RANK))
+        # The 9870 of "Accuracy: 9870/10000" is no accuracy.
+        if (
+            known
+            and not known.role
+            and (_NO_QUANTITY.match(shape, position) or (value["total"] and _SCORE.search(known.name)))
+        ):
+            continue
         # "0,5" has a decimal comma or is a list, and neither is 0.
         if known and not pattern(",#").match(shape, position):
             factor = (-1.0 if value["sign"] else 1.0) * {"k": 1e3, "K": 1e3, "M": 1e6}.get(value["times"], 1.0)
@@ -68,10 +95,10 @@ def _meaning_before(before: str, own_keys: Mapping[str, str], first: bool) -> Me
         del words[0]
     if not any(map(str.isalpha, words[-1])):
         return None
-    whole = meaning(" ".join(words), own_keys)
+    whole = printed_meaning(" ".join(words), own_keys)
     if whole.role and (separator["sign"] != "=" or whole.role != role.LOSS or len(words) == 1 or whole.grade < 3):
         return whole
-    last = meaning(words[-1], own_keys)
+    last = printed_meaning(words[-1], own_keys)
     if len(words) > 1 and last.role in (role.STEP, role.EPOCH, role.RANK, role.BATCH):
         return whole._replace(role=None) if _NOT_HERE.fullmatch(words[-2]) else last
     if separator["sign"] == "=" or (len(words) > 1 and words[-1].lower().endswith("_loss")):

@@ -10,10 +10,11 @@ from typing import Any
 from otel_train import catalog
 from otel_train.logs.formats.custom import CustomFormat
 from otel_train.logs.record import Record
-from otel_train.logs.text import shapes
+from otel_train.logs.text import columns, durations, objects, shapes
+from otel_train.logs.text.blocks import Blocks
 from otel_train.logs.text.custom import read_custom
 from otel_train.logs.text.failures import Failures
-from otel_train.logs.text.plans import Plan, plan_for
+from otel_train.logs.text.plans import RANK_TAG, Plan, plan_for
 from otel_train.logs.text.prefixes import Line
 from otel_train.model import roles as role
 from otel_train.model.endings import COMPLETED
@@ -21,6 +22,8 @@ from otel_train.model.endings import COMPLETED
 MAX_SPEAKERS = 4096
 # A console has the lines of all ranks, so its first need not be in a rank's own file.
 _FINGERPRINTS = 32
+# An object in an error's message is left as it is.
+_JSON = re.compile(r'(?![^{]{0,200}(?:Error|Exception))[^{]{0,200}\{ ?"')
 _RAY_WORKER = re.compile(r"\bip=([^,]{1,45}), pid=(\d{1,9})\) world_rank=(\d{1,7})")
 _RAY_OWN_RANK = re.compile(r"process group for: \S{1,80} \[rank=(\d{1,7})")
 
@@ -30,14 +33,29 @@ class Messages:
         self._state = state
         self._custom = custom
         self._failures = Failures(state)
+        self._blocks = Blocks(state)
         self._settings: dict[str, dict[str, float]] = state.setdefault("settings", {})
         self._ranks: dict[str, int] = state.setdefault("ranks", {})  # by srun's label or Ray's worker
 
     def read(self, line: Line) -> list[Record]:
+        if self._custom and (records := read_custom(self._custom, line.text)):
+            return self._read_plain(line, records)
+        if "header" in self._state and (row := columns.as_keyed_line(self._state["header"], line.text)):
+            return self._read_plain(line._replace(text=row), [])
+        if '"' in line.text and _JSON.match(line.text) and (texts := objects.plain_lines(line.text)):
+            return [record for text in texts for record in self._read_plain(line._replace(text=text), [])]
+        return self._read_plain(line, [])
+
+    def _read_plain(self, line: Line, records: list[Record]) -> list[Record]:
+        """Read a line of keys and numbers. `records` are those that a user's pattern has found in it."""
         key, printed = shapes.split(line.text)
         plan = plan_for(key)
+        if plan.has_duration:
+            key, printed = shapes.split(durations.in_seconds(line.text))
+            plan = plan_for(key)
         speaker = "" if line[1:4] == (None, None, None) else str(line[1:4])
-        records = read_custom(self._custom, line.text) if self._custom else []
+        if plan.has_rank_tag and line.rank is None and line.label is None and (tag := RANK_TAG.search(line.text)):
+            line = line._replace(rank=int(tag[1] or tag[2]))
         if records or (plan.layout and not plan.aside and not plan.may_fail and not line.text.startswith("  ")):
             self._failures.give_up(speaker)
         elif plan.may_fail or self._failures.in_traceback(speaker):
@@ -47,7 +65,18 @@ class Messages:
         self._state["warned"] = speaker if plan.excuses else None
         if "rank=" in key:
             self._learn_ray_rank(line)
-        return self._attributed(records or self._follow(plan, printed, line), line)
+        if plan.header:
+            self._state["header"] = plan.header
+        if not records:
+            continued = self._blocks.read(plan, key, printed, line, speaker)
+            records = self._follow(plan, printed, line) if continued is None else self._with_heading(continued)
+        return self._attributed(records, line)
+
+    def _with_heading(self, records: list[Record]) -> list[Record]:
+        for record in records:
+            if record.phase == catalog.TRAIN:
+                record.numbers = self._settings.get("", {}) | record.numbers
+        return records
 
     def _follow(self, plan: Plan, printed: list[str], line: Line) -> list[Record]:
         records: list[Record] = []
@@ -70,6 +99,11 @@ class Messages:
     def _complete(self, records: list[Record], plan: Plan, printed: list[str], line: Line) -> None:
         assert plan.layout
         format = plan.layout.format
+        records[0].unreadable_loss = plan.unreadable_loss
+        if plan.training_words is not None:
+            self._state["training_words"] = plan.training_words
+        elif word := plan.unknown_words.get(self._state.get("training_words", -1)):
+            records[0].phase = word
         for record in records:
             numbers = record.numbers
             record.aside, record.redrawn = plan.aside, plan.redrawn or format.redraws
@@ -123,7 +157,7 @@ class Messages:
             launched = self._from_label(line.label, records)
         stated = next((record.numbers[role.RANK] for record in records if role.RANK in record.numbers), math.nan)
         for record in records:
-            record.time = line.time
+            record.time = line.time or record.time
             if 0 <= stated < 10**7:
                 record.rank = int(stated)
             # A rank in an error message may be that within a subgroup.

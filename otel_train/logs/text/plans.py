@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import functools
 import re
-from dataclasses import dataclass, field
+import zlib
+from dataclasses import dataclass, field, replace
 
 from otel_train import catalog
 from otel_train.logs.formats import FORMATS
 from otel_train.logs.formats.format import GENERAL, Format, pattern
-from otel_train.logs.layout import Layout
-from otel_train.logs.text import failures
+from otel_train.logs.layout import Field, Layout
+from otel_train.logs.text import columns, durations, failures
 from otel_train.logs.text.fields import find_fields, phase_of_line
 from otel_train.logs.text.shapes import place_of, shape_of
 from otel_train.model import roles as role
+from otel_train.model.vocabulary import PHASES
 
 _LONGEST_CACHED = 4096
 
 _BAR = r"(?:#%\|[^|]{0,400}\| *(#)/(#)|(#)it) \[[^\],]{0,40}"
 _REWRITES = {
-    r"[Ee]poch(?:\((\w+)\))?:? {0,9}\[ *(#(?:/#)?)\] ?\[ *(#/ *#)\]": r"\1, epoch: \2, batch: \3",
+    r"[Ee]poch(?:\((\w+)\))?:? {0,9}\[ *(#(?:/#)?)\] {0,2}\[ *(#/ *#)\]": r"\1, epoch: \2, batch: \3",
+    # Counters that have no key: those of timm, Swin, mmengine, and PyTorch's tutorials and examples.
+    r"\bTrain: (#) \[ *(#/ *#) \( *#%\)\]": r"Train, epoch: \1, batch: \2, ",
+    r"(?<![\w\]])\[ *(#(?:/#)?)\]\[ *(#/ *#)\]": r", epoch: \1, batch: \2, ",
+    r"^\[(#), +(#)\] (?=loss)": r"epoch: \1, batch: \2, ",
+    r"\bIter\((\w{1,12})\) {0,9}\[ *(#/ *#)\]": r"\1, iter: \2, ",
+    r"(#/ *#) batches \|": r"batch: \1 |",
+    r"(#)/ *(#) tok/s": r", source tok/s: \1, target tok/s: \2",
+    r"(?i)(acc(?:uracy)?[:=]? {0,9})#/ *# ?\( *(#) ?%\)": r"\1\2%",
     r"\[ *(#)/ *(#) \( ?#%\)\]": r", samples: \1, ",
     r"(?i)\bend of (epoch +#)": r"\1",
     r"\bThe grad(?:ient)? norm is ": "grad_norm: ",
@@ -40,10 +50,22 @@ _CONFIGURATION = re.compile(
 )
 _WORTH_A_LOOK = re.compile(
     r"(?i)loss|step|epoch|iter|\blr|cost|norm|mem|it/s|s/it|\?it|/s\b|/sec|merge|eval|val|test|train|sav|checkpoint|size|freq"
+    r"|batch|xent|nll|vram"
 )
 _EPOCH_HEADING = r"(?i)^\W{0,80}epoch[ :\[]{0,9}(#)(?: ?(?:/|of) ?(#))?\W*$"
+_PHASE_HEADING = re.compile(rf"(?i)\W{{0,80}}({'|'.join(PHASES)})(?: (?:results?|metrics|summary))?\W{{0,80}}")
+_UNREADABLE_LOSS = (
+    r"""(?i)(?:^|[^\w\s/.] ?|# |  |\t)(?:train[_ /])?loss['"]? ?[:=] ?(?![\s'"]*(?:none|null|n/a|-+(?!\S)|-+,|$))"""
+)
+# A rank with no space before its number is part of the shape. A GPU's number is the best that such a line has.
+RANK_TAG = re.compile(r"(?i)[\[(](?:rank[_-]?|gpu[ :]?)([0-9]{1,7})[\])]|(?:^|\| |- )rank[_-]?([0-9]{1,7})(?=[: ])")
+_NO_PHASE = re.compile(
+    r"(?i)end|finished|done|completed?|avg|average|mean|total|final|last|the|warmup|\w*(train|tun)\w*"
+)
 _ASIDES = {role.GRADIENT_NORM, role.STEP_TIME, *role.MEMORY, *role.RATES}
 _POSITION = {role.STEP, role.BATCH}
+# Each part of the loss has a line of its own there.
+_INDENTED = replace(GENERAL, lone_losses=False)
 
 
 @dataclass
@@ -59,31 +81,61 @@ class Plan:
     stage: str | None = None
     finished: bool = False
     ends_epoch: bool = False
+    has_duration: bool = False
+    has_rank_tag: bool = False
+    unreadable_loss: bool = False
+    heading: Layout | None = None  # of a line that further lines of figures may continue
+    header: list[list[str]] = field(default_factory=list)  # the names of a table's columns
+    # A checksum of the words before the loss, less the word for training.
+    training_words: int | None = None
+    # For a line with no known phase: each of those words, by the checksum of the others.
+    unknown_words: dict[int, str] = field(default_factory=dict)
 
 
 def plan_for(key: str) -> Plan:
     return _cached_plan(key) if len(key) <= _LONGEST_CACHED else _plan(key)
 
 
+@functools.lru_cache(maxsize=256)
+def layout_in_block(key: str, phase: str, indented: bool) -> Layout | None:
+    """Return the layout of a line of figures under a heading of `phase`, or None if it is no such line."""
+    shape = shape_of(key)
+    if len(key) > _LONGEST_CACHED or _CONFIGURATION.search(shape) or _format_of(shape) is not GENERAL:
+        return None
+    fields = list(find_fields(_rewritten(shape, GENERAL), {}))
+    own_phase = None if phase == catalog.TRAIN or any(one.meaning.phase for one in fields) else phase
+    return Layout(fields, own_phase or phase_of_line(shape), _INDENTED if indented else GENERAL) if fields else None
+
+
 def _plan(key: str) -> Plan:
     plan = Plan(may_fail=bool(failures.HINT.search(key)), excuses=failures.excuses_a_traceback(key))
+    plan.has_duration, plan.has_rank_tag = (
+        bool(durations.HINT.search(key)),
+        bool(RANK_TAG.search(key.replace("\0", "0"))),
+    )
     if not _WORTH_A_LOOK.search(key):
         return plan
+    plan.header = columns.header_in(key)
     shape = shape_of(key)
-    format = next((one for one in FORMATS if pattern(one.lines).search(shape)), GENERAL)
+    format = _format_of(shape)
     if format is GENERAL or format.finished:
         _find_markers(plan, shape, FORMATS if format is GENERAL else (format,))
     if format is not GENERAL:
         # Such a line can hold any word, but only as a name or as text from the corpus.
         plan.may_fail = plan.may_fail and bool(re.match(r"\W*[\w.]{1,200}(Error|Exception): |ERROR", shape))
-    for old, new in (*format.rewrites.items(), *_REWRITES.items()):
-        shape = pattern(old).sub(new, shape)
+    shape = _rewritten(shape, format)
     if bar := pattern(_BAR).search(shape):
         shape = _without_bar(plan, shape, bar)
-    layout = Layout(find_fields(shape, format.keys), phase_of_line(shape), format)
+    fields = list(find_fields(shape, format.keys))
+    layout = Layout(fields, phase_of_line(shape), format)
     if format is GENERAL and _CONFIGURATION.search(shape):
         return plan
-    if _is_record(layout, shape, plan.redrawn):
+    if role.LOSS not in layout.roles:
+        plan.unreadable_loss = bool(layout.roles & _POSITION and pattern(_UNREADABLE_LOSS).search(shape))
+        plan.heading = _heading(layout, shape) if format is GENERAL and not plan.redrawn else None
+    elif format is GENERAL and layout.phase == catalog.TRAIN and layout.roles & {*_POSITION, role.EPOCH}:
+        _note_words(plan, shape, fields)
+    if plan.unreadable_loss or _is_record(layout, shape, plan.redrawn):
         plan.layout, plan.stage = layout, None
     elif (
         (layout.roles & _ASIDES or (layout.has_values and layout.phase != catalog.TRAIN))
@@ -98,6 +150,34 @@ def _plan(key: str) -> Plan:
 
 
 _cached_plan = functools.lru_cache(maxsize=2048)(_plan)
+
+
+def _format_of(shape: str) -> Format:
+    return next((one for one in FORMATS if pattern(one.lines).search(shape)), GENERAL)
+
+
+def _rewritten(shape: str, format: Format) -> str:
+    for old, new in (*format.rewrites.items(), *_REWRITES.items()):
+        shape = pattern(old).sub(new, shape)
+    return shape
+
+
+def _heading(layout: Layout, shape: str) -> Layout | None:
+    if named := _PHASE_HEADING.fullmatch(shape):
+        return Layout((), PHASES[named[1].lower()], GENERAL)
+    return layout if layout.roles & {*_POSITION, role.EPOCH} and not shape.startswith(("  ", "\t")) else None
+
+
+def _note_words(plan: Plan, shape: str, fields: list[Field]) -> None:
+    """Prepare to tell a line that has some other word where training's lines say "train"."""
+    words = re.findall("[a-z]{2,20}", shape[:400].lower().partition("loss")[0])[:16]
+    for index, word in enumerate(words[:-1]):
+        others = zlib.crc32(" ".join((*words[:index], "*", *words[index + 1 :])).encode())
+        if PHASES.get(word) == catalog.TRAIN:
+            plan.training_words, plan.unknown_words = others, {}
+            return
+        if not _NO_PHASE.fullmatch(word) and all(one.meaning.phase is None for one in fields):
+            plan.unknown_words[others] = word
 
 
 def _find_markers(plan: Plan, shape: str, formats: tuple[Format, ...]) -> None:
@@ -133,6 +213,8 @@ def _is_record(layout: Layout, shape: str, in_bar: bool) -> bool:
         return (
             len(roles) > 1 or layout.has_values or layout.phase != catalog.TRAIN or not shape.startswith(("  ", "\t"))
         )
+    if layout.has_loss_parts and roles & {*_POSITION, role.EPOCH}:
+        return True
     if in_bar:
         return False
     if layout.phase != catalog.TRAIN:

@@ -1,0 +1,147 @@
+"""Kinds of lines that are easy to misread, in the style of real trainers and with invented numbers."""
+
+from pathlib import Path
+
+import pytest
+
+SAMPLES = Path(__file__).parent / "samples"
+GIB = 2**30
+LOSS, EVAL, LR, NANS = "loss phase=train", "loss phase=eval", "learning_rate", "nonfinite_losses_total"
+EPOCH_5 = "Epoch 5/10 loss: 0.5 val_loss: 0.75\n"
+UNCHANGED = {LOSS: 0.5, EVAL: 0.75, "epoch": 5, "progress_ratio": 0.4}
+STEP_9 = "step 9 loss 1\n"
+NCCL = "[E ProcessGroupNCCL.cpp:489] "
+
+CASES = {
+    "a rank without a space": ("INFO [rank3] step 1 loss nan", {f"{NANS} rank=3": 1}),
+    "a GPU for a rank": (
+        "[GPU1] Epoch 2 | Loss: 0.5\n[GPU 2] Epoch 2 | Loss: 1",
+        {"loss rank=1": 0.5, "loss rank=2": 1},
+    ),
+    "a counter that is no rank": ("(3/10) loss: 0.5", {"loss rank=0": 0.5}),
+    "LoRA's rank": ("lora rank: 8, step: 1, loss: 0.5", {"loss rank=0": 0.5}),
+    "other spellings of NaN": (
+        "step 1 loss: infxxx\nstep 2 loss: -nan(ind)\nstep 3 loss: 1.#INF00\nstep 4 loss: -1.#IND",
+        {NANS: 4},
+    ),
+    "a loss that is no number": ("step 1 loss: 0.5\nstep 2 loss: ******", {LOSS: None, "step": 2}),
+    "a step with no loss": ("step 1 loss: 0.5\nstep 2 lr: 0.1 loss: None", {LOSS: 0.5, "step": 2}),
+    "a loss in camel case": ("step 1 CTCLoss: nan", {NANS: 1}),
+    "a cross-entropy beside the loss": ("step 1 xent: 2 loss: 3", {LOSS: 3, "value name=xent": 2}),
+    "only parts of the loss": ("step=1 g_loss=nan d_loss=nan", {NANS: 1, LOSS: None}),
+    "a critic's norm": ("step:1 - actor/grad_norm:0.5 - critic/grad_norm:nan", {"nonfinite_gradients_total": 1}),
+    "a layer's norm": ("step=1 loss=1 layer3/grad_norm=7", {"gradient_norm": None}),
+    "memory with a unit in its key": (
+        "{'loss': 1, 'memory/max_allocated (GiB)': 2, 'peak_memory_reserved_mb': 3072, 'system/max_memory_gb': 9}",
+        {"gpu_memory_allocated_peak_bytes": 2 * GIB, "gpu_memory_reserved_peak_bytes": 3 * GIB},
+    ),
+    "timm": ("Train: 3 [ 100/1251 (  8%)]  Loss: 4.25 (4.5)  LR: 1.000e-03", {"epoch": 3, "step": 100, LOSS: 4.25}),
+    "Swin": ("Train: [3/300][10/1251]\teta 0:10:00 lr 0.001\tloss 4.5 (4.7)", {"epoch": 3, "step": 10}),
+    "PyTorch's tutorial": ("[2,  4000] loss: 1.25", {"epoch": 2, "step": 4000}),
+    "mmengine by iterations": ("Iter(train) [  50/1000]  lr: 0.01  loss: 1.5", {"progress_ratio": 0.05}),
+    "MetricLogger": (
+        "Epoch: [2]  [ 10/500]  eta: 0:10:00  lr: 0.1  loss: 1.5 (1.7)  time: 0.25  data: 0.01  max mem: 2048\n"
+        "Test:  [ 0/50]  eta: 0:00:10  loss: 0.5 (0.5)  time: 0.1",
+        {"epoch": 2, "step": 10, LOSS: 1.5, "loss phase=test": 0.5, "gpu_memory_allocated_peak_bytes": 2 * GIB},
+    ),
+    "Informer's word for validation": ("Epoch: 1 | Train Loss: 0.5 Vali Loss: 0.75", {LOSS: 0.5, EVAL: 0.75}),
+    "an unknown word where train stood": (
+        "TRAIN epoch 1 batch 90 loss 0.5\nPROBE epoch 1 batch 2 loss 0.75",
+        {LOSS: 0.5, "step": 90, "loss phase=probe": 0.75},
+    ),
+    "a watchdog that ends the process": (
+        f"{STEP_9}{NCCL}[Rank 1] Some NCCL operations have failed or timed out. Due to the asynchronous nature",
+        {"failures_total rank=1 reason=exception": 1, "failures_total": 1},
+    ),
+    "a watchdog's process group": (
+        f"{STEP_9}{NCCL}[PG ID 0 PG GUID 0(default_pg) Rank 3] Process group watchdog thread terminated with "
+        "exception: CUDA error: uncorrectable ECC error encountered",
+        {"failures_total rank=3 reason=hardware": 1, "failures_total": 1},
+    ),
+    "steps past the total": (
+        "step 10/10 loss 1\nstep 11/10 loss 1",
+        {"rank_state state=running": 1, "progress_ratio": None, "restarts_total": 0},
+    ),
+    "epochs past the total": ("Epoch 11/10 loss 1\nEpoch 12/10 loss 1", {"rank_state state=running": 1}),
+    "a block for each rank": (
+        "[rank0]: Step 5\n[rank1]: Step 6\n[rank0]:   lr: 0.1\n[rank1]:   loss: nan\n[rank0]:   loss: 0.5\n"
+        "[rank0]:   z_loss: 9\n[rank0]:   aux_loss: 8",
+        {"loss rank=0": 0.5, "step rank=1": 6, "learning_rate rank=0": 0.1, NANS: 1, "steps_total": 2},
+    ),
+    "a block with no indent": ("Step 5\n-----\nloss: 0.5\nlr: 0.1", {"step": 5, LOSS: 0.5, LR: 0.1}),
+    "a block of validation": (
+        "Epoch 2/4\n  loss: 0.5\nValidation results:\n  loss: 0.75\n  acc: 0.9",
+        {LOSS: 0.5, EVAL: 0.75, "epoch": 2, "value phase=eval name=acc": 0.9},
+    ),
+    "a block of settings": ("step: 500\n  lr: 0.5\nstep 1 loss 2", {"step": 1, LR: None, "restarts_total": 0}),
+    "fastai's table": (
+        "epoch     train_loss  valid_loss  accuracy  time\n0   0.9  0.8  0.5  00:05\n1   0.5  0.75  0.9  00:05\n7 8",
+        {LOSS: 0.5, EVAL: 0.75, "epoch": 1, "steps_total phase=train": 2},
+    ),
+    "a table with borders": (
+        "[rank1]: │ Step │ Training Loss │ LR │\n[rank1]: │ 500 │ nan │ 1e-4 │",
+        {"step rank=1": 500, NANS: 1, LR: 1e-4},
+    ),
+    "JSON behind a logger": (
+        'INFO | train_inner | {"step": 4, "loss": "7.5", "text": "lr=5", "optim": {"grad_norm": 2}}',
+        {"step": 4, LOSS: 7.5, LR: None, "gradient_norm": 2},
+    ),
+    "a structured logger": ('{"level": "info", "rank": 2, "message": "step 4 loss 0.5"}', {"loss rank=2": 0.5}),
+    "prose in a dictionary": ("{'step': 4, 'loss': 1, 'prompt': 'epoch 9, lr=5'}", {"epoch": None, LR: None}),
+    "durations": (
+        "step 1 | loss 2 | time: 55m 21s | eta: 1 day, 4:10:22 | left 1h30m | took: 2.5 hours | seen: 5m",
+        {"value name=time": 3321, "value name=eta": 101422, "value name=left": 5400, "value name=took": 9000}
+        | {"value name=seen": None, "value name=m": None},
+    ),
+    "the best loss and its epoch": (EPOCH_5 + "best val_loss: 0.3000 (epoch 2)", UNCHANGED),
+    "the best loss at an epoch": (EPOCH_5 + "Best val loss: 0.3 at epoch 1", UNCHANGED),
+    "the best epoch and its loss": (EPOCH_5 + "Best epoch: 2, train loss: 0.1, val loss: 0.3", UNCHANGED),
+    "the previous loss": (EPOCH_5 + "Previous val_loss: 0.9 (epoch 4)", UNCHANGED),
+    "ESPnet's rank": ("[node-a:2/4] (trainer:737) INFO: 3epoch:train:1-100batch: loss=4.0", {"loss rank=2": 4}),
+    "a child of Lightning": (
+        STEP_9 + "[rank: 1] Child process with PID 123 terminated with code -9. Forcefully terminating all others",
+        {"failures_total rank=1 reason=killed": 1},
+    ),
+    "the best loss as a key": (EPOCH_5 + "best_val_loss=0.3 (epoch 2)", UNCHANGED),
+    "the best loss within a line": (
+        "Epoch 5/10 loss: 0.5 | best val_loss: 0.3 at epoch 2 | val_loss: 0.75",
+        UNCHANGED,
+    ),
+    "a count of right answers": (
+        "Test set: Average loss: 0.04, Accuracy: 9870/10000 (99%)\nepoch 1 loss: 1 acc: 45/50",
+        {"loss phase=test": 0.04, "value name=Accuracy": 99, "value name=acc": None},
+    ),
+}
+
+
+@pytest.mark.parametrize(("text", "expected"), CASES.values(), ids=CASES)
+def test_a_line_gives_its_numbers(dump, text, expected):
+    assert dump(text + "\n").summary(*expected) == pytest.approx(expected)
+
+
+def test_a_loss_that_is_no_number_is_named_and_counted(dump, warnings):
+    metrics = dump("step=1 loss=0.5\nstep=2 loss=overflow\n")
+
+    assert metrics.value("otel_train_log_lines_total", outcome="damaged") == 1
+    assert "not numbers" in warnings()[0]
+
+
+def test_utf_16_with_no_mark_is_refused_by_name(dump, warnings):
+    assert not dump(("step=1 loss=0.5\n" * 9).encode("utf-16-le")).all_read
+    assert "byte-order mark" in warnings()[0]
+
+
+def test_explain_shows_each_kind_of_line_once(processes):
+    output = processes.otel_train("dump", "--explain", str(SAMPLES / "reported/wenet-inf-cv.log")).finish()
+    lines = [" ".join(line.split()) for line in output.splitlines()]
+
+    assert [line[:7] for line in lines if line.startswith("Line")] == ["Line 1:", "Line 5:"]
+    assert {"train: epoch 7", "train: loss 21.408112", "eval: loss 12.90441", "rank 0"} <= set(lines)
+
+
+def test_explain_fails_on_a_file_that_gives_nothing(processes, tmp_path):
+    (tmp_path / "job.log").write_text("waiting at step 3\n")
+    command = processes.otel_train("dump", "--explain", "job.log")
+
+    assert "Nothing is reported for this line" in command.finish(1)
+    assert "--formats" in command.log
