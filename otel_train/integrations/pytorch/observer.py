@@ -76,7 +76,7 @@ class Observer:
             self.untrained.forget()
             self.updates.forget()
             self._language.forget()
-            self.passes.full_windows.clear()
+            self.passes.forget()
 
     def before_backward(self, arguments: Arguments, keywords: Keywords) -> bool | None:
         # Reentrant checkpointing calls backward within backward. Under a function mode, backward calls itself.
@@ -104,7 +104,10 @@ class Observer:
                 return None
         self.untrained.note_training()
         if not self.on_captured_update:
-            self._note_pass(first_root)
+            if self.losses.backwards or not self.passes.is_plain:
+                self.passes.add(first_root, is_scaled=self.losses.has_scaler, is_driven=self.driven is not None)
+            if self._language.tries_left and not self.intake.has_tokens:
+                self._count_tokens(first_root)
         is_unknown = self.losses.is_scaled_by_caller()
         if weights is None or is_unknown or self.on_captured_update:
             is_finite = self.losses.add_backward(roots, is_unknown or weights is not None)
@@ -116,9 +119,8 @@ class Observer:
         self._thread_in_backward = thread
         return True
 
-    def _note_pass(self, root: Any) -> None:
-        self.passes.add(root, is_scaled=self.losses.has_scaler, is_driven=self.driven is not None)
-        if self._language.tries_left and not self.intake.has_tokens and (tokens := self._language.tokens_of(root)):
+    def _count_tokens(self, root: Any) -> None:
+        if tokens := self._language.tokens_of(root):
             self.intake.tokens_of_passes = (self.intake.tokens_of_passes or 0) + tokens
 
     def after_backward(self, result: Any) -> None:
@@ -213,6 +215,7 @@ class Observer:
                 self._drop_passes()
                 return
             self.updates.note_cleared_unused(session, clearer, is_from_training=self.passes.are_from_training())
+            self.passes.look_again()
         leader = self.trials.current and self.trials.current.leader
         self._end_step(clearer if hasattr(clearer, "param_groups") else (leader and leader()) or last_made)
 
@@ -266,8 +269,9 @@ class Observer:
             if run := ambient.of_this_thread():
                 run.step(**self.take())
             return
-        name = trial.value_of(optimizer) if optimizer is not None else None
-        self.intake.claim_undecided()
+        name = trial.names.get(optimizer) if trial.has_partners and optimizer is not None else None
+        if self.intake.undecided:
+            self.intake.claim_undecided()
         # A GAN's critic may be updated again on the same batch, as for a lazy penalty. That is still one iteration.
         is_repeat = steps == 1 and trial.has_partners and self.intake.is_same_batch()
         if not steps or is_repeat:

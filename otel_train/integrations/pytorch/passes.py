@@ -12,6 +12,7 @@ from otel_train.integrations.pytorch.callers import Sites
 from otel_train.integrations.pytorch.nodes import nodes_behind, saved
 
 _FRAMES_OF_A_SITE, _OWN_FRAMES = 10, 6
+_STEPS_TO_LEARN = 10
 _MAX_PASSES, _MAX_NODES, _MAX_DEPTH = 4096, 100_000, 6
 # Before any update, this many passes may be taken for an attack. After that, the script has forgotten to update.
 _ATTACKS_BEFORE_AN_UPDATE = 256
@@ -47,14 +48,19 @@ class Passes:
         self._weights: list[_Weight] = []
         self._training_sites = Sites()
         self._attack_sites: dict[int, bool] = {}
-        self._attacks = 0
+        self._attacks = self._single_passes = 0
+        # After some steps of one pass each, the first pass of a step is not looked at. Most loops are of that kind.
+        self.is_plain = False
 
     def add(self, root: Any, *, is_scaled: bool, is_driven: bool) -> None:
         """`is_scaled` means that a GradScaler has multiplied the loss. A framework's passes all count as one site."""
         if len(self._sites) < _MAX_PASSES:
+            self.is_plain, was_plain = False, self.is_plain
             node, site = getattr(root, "grad_fn", None), 0 if is_driven else _site()
             self._sites.append(site)
             self._weights.append(_PLAIN if node is None else self._weight_of(node, is_scaled, _MAX_DEPTH))
+            if was_plain:  # This is the step's second pass, and the first was probably like it.
+                self._sites, self._weights = self._sites * 2, self._weights * 2
             if not self._training_sites and site not in self._attack_sites and node is not None and not is_driven:
                 self._attack_sites[site] = len(self._attack_sites) < _MAX_DEPTH and self._reaches_an_input(node)
 
@@ -66,7 +72,7 @@ class Passes:
 
     def are_from_training(self) -> bool:
         """Whether an update has followed such passes before."""
-        return any(site in self._training_sites for site in self._sites)
+        return self.is_plain or any(site in self._training_sites for site in self._sites)
 
     def serve_something_else(self) -> bool:
         """Whether passes whose gradients are cleared unused never led to an update, as in an attack or for EWC."""
@@ -78,8 +84,12 @@ class Passes:
 
     def take_factor(self, backwards: int, batches: int, *, is_driven: bool) -> float:
         """Return what turns the sum of the passes' losses into the mean of the batches' own, and start anew."""
-        sites, weights = self._sites, self._weights
+        if self.is_plain:
+            return 1.0
+        sites, weights, single_passes = self._sites, self._weights, self._single_passes
         self.clear()
+        self._single_passes = single_passes + 1 if backwards == 1 and not self.full_windows else 0
+        self.is_plain = self._single_passes >= _STEPS_TO_LEARN
         if not sites or len(sites) != backwards or (backwards < 2 and not self.full_windows):
             return 1.0
         count, first = _batches_in(sites, 0 if is_driven else batches), weights[0]
@@ -94,8 +104,18 @@ class Passes:
         adds_up = math.isclose(sum(weight.constant for weight in weights), 1.0, rel_tol=0.01)
         return 1.0 if is_driven or is_shared or adds_up or first.is_hidden else 1 / count
 
+    def look_again(self) -> None:
+        """Look at each pass again, as the loop has done something unusual."""
+        self._single_passes, self.is_plain = 0, False
+
+    def forget(self) -> None:
+        """Start anew, as for another model."""
+        self.full_windows.clear()
+        self.look_again()
+
     def clear(self) -> None:
         self._sites, self._weights = [], []
+        self.look_again()
 
     def _weight_of(self, node: Any, is_scaled: bool, depth: int) -> _Weight:
         name = node.name()

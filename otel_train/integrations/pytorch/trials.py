@@ -48,10 +48,6 @@ class Trial:
         self.was_resumed = False  # whether it went on after another trial
         self.newcomer: weakref.ref[Any] | None = None  # one that has had its first update, and the last of all
 
-    def value_of(self, optimizer: Any) -> str | None:
-        """Return the name under which the optimizer's loss is exported, if there are several."""
-        return self.names.get(optimizer) if self.has_partners else None
-
 
 class Trials:
     """The trials of one training thread, which follow each other."""
