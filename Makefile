@@ -62,6 +62,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.launched_job
 	$(BIN)/python -m benchmarks.sidecar_footprint
 	$(BIN)/python -m benchmarks.log_reading
+	$(BIN)/python -m benchmarks.log_following
 	$(BIN)/python -m benchmarks.records_cost
 
 scale: $(VENV)/.dev

@@ -99,6 +99,11 @@ LAST_PROGRESS_TIME = Metric(
     "training.last_progress.timestamp", GAUGE, "When the last step, progress or change of stage came.", "s"
 )
 STALL_LIMIT = Metric("training.stall_limit", GAUGE, "The longest silence that is normal for the current stage.", "s")
+OPEN_ENDED = Metric(
+    "training.open_ended",
+    GAUGE,
+    "1 on the lowest running rank of a followed job whose log cannot show its end. Its silence is never critical.",
+)
 LAST_CHECKPOINT_TIME = Metric(
     "training.last_checkpoint.timestamp",
     GAUGE,

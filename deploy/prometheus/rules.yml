@@ -1382,21 +1382,24 @@ groups:
         (
           otel_train:suspect and last_over_time(otel_train:suspect[25s])
         ) + on (cluster, namespace, run, run_id) group_left () (
-          (otel_train:past_limit_critical and last_over_time(otel_train:past_limit_critical[150s]))
-          unless (
-            ((otel_train:at_work and last_over_time(otel_train:at_work[25s])) or last_over_time(otel_train:finished[1m]))
-            unless on (cluster, namespace, run, run_id) training_silence_timestamp_seconds{has_own_limit="true"}
+          (
+            (otel_train:past_limit_critical and last_over_time(otel_train:past_limit_critical[150s]))
+            unless (
+              ((otel_train:at_work and last_over_time(otel_train:at_work[25s])) or last_over_time(otel_train:finished[1m]))
+              unless on (cluster, namespace, run, run_id) training_silence_timestamp_seconds{has_own_limit="true"}
+            )
+            or (otel_train:past_limit_critical and last_over_time(otel_train:past_limit_critical[150s])) > 2400
+            or (
+              (otel_train:hopeless_wait and last_over_time(otel_train:hopeless_wait[75s])) > 660
+              or (otel_train:long_wait and last_over_time(otel_train:long_wait[75s])) > 900
+            )
+            unless on (cluster, namespace, run, run_id) (
+              (otel_train:at_work and last_over_time(otel_train:at_work[25s]))
+              or (otel_train:progressing and last_over_time(otel_train:progressing[25s]))
+              or training_silence_timestamp_seconds{has_own_limit="true"}
+            )
           )
-          or (otel_train:past_limit_critical and last_over_time(otel_train:past_limit_critical[150s])) > 2400
-          or (
-            (otel_train:hopeless_wait and last_over_time(otel_train:hopeless_wait[75s])) > 660
-            or (otel_train:long_wait and last_over_time(otel_train:long_wait[75s])) > 900
-          )
-          unless on (cluster, namespace, run, run_id) (
-            (otel_train:at_work and last_over_time(otel_train:at_work[25s]))
-            or (otel_train:progressing and last_over_time(otel_train:progressing[25s]))
-            or training_silence_timestamp_seconds{has_own_limit="true"}
-          )
+          unless on (cluster, namespace, run, run_id) last_over_time(training_open_ended[10m])
         )
       )
       unless on (cluster, namespace, run, run_id) last_over_time(training_muted{kind="stall"}[12m])

@@ -10,15 +10,16 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import re
 import stat
+from collections.abc import Container
 from typing import Any
 
 from otel_train.digests import digest
+from otel_train.logs.rotations import Rotations, modified
 
 _MARK_BYTES = 96
-_REMEMBERED_FILES = 16
-ROTATED = re.compile(r"(.+?)[.-](\d{1,4}|\d{4}-?\d\d-?\d\d[\w.-]{0,20}|old)(\.(gz|zst|xz|bz2))?")
+# This many past files are remembered although they match no pattern, since they may yet be moved to where they do.
+_UNSEEN_FILES = 16
 
 
 def open_log(path: str) -> int:
@@ -31,12 +32,14 @@ def open_log(path: str) -> int:
 
 
 class Cursor:
-    def __init__(self, path: str, state: dict[str, Any], first: str) -> None:
+    def __init__(self, path: str, state: dict[str, Any], first: str, rotations: Rotations) -> None:
         """`first` is where to begin if `state` is new: the path, or its oldest rotated file."""
         self._path = path
         self._state = state
         self._first = first
+        self._rotations = rotations
         self._descriptor: int | None = None
+        self._new_names: list[str] = []  # where the search has last met the file that holds our place
         self._marked = b""  # the bytes that the mark stands for
         if "mark" in state:
             state["mark"] = _upgraded(state["mark"])
@@ -47,19 +50,30 @@ class Cursor:
     def offset(self) -> int:
         return int(self._state.get("offset", 0))
 
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor is not None
+
+    @property
+    def inodes(self) -> list[int]:
+        """The inode numbers of the files that it has read from."""
+        return [inode for inode, offset, _ in (*self._state.get("past", []), self._place()) if offset]
+
     def find(self) -> bool:
         """Opens the file that holds our place. True if that is lost, and reading begins again."""
         if copy := self._missed_copy():
             self.close()
             self._begin(open_log(copy))
+        if self._descriptor is None and "inode" in self._state and inode_at(self._path) == self._state["inode"]:
+            self._descriptor = open_log(self._path)
         if self._descriptor is not None and self._holds_place(self._descriptor):
             return False
         self.close()
         if "inode" not in self._state:
             self._begin(open_log(self._first))
             return False
-        candidates = [*self._rotated(), self._path][::-1]
-        for path in sorted(candidates, key=lambda path: _inode(path) != self._state["inode"]):
+        candidates = [*self._new_names, *self._rotated(), self._path][::-1]
+        for path in sorted(candidates, key=lambda path: inode_at(path) != self._state["inode"]):
             with contextlib.suppress(OSError):
                 descriptor = open_log(path)
                 if self._holds_place(descriptor) and (
@@ -86,14 +100,16 @@ class Cursor:
     def successor(self) -> int | None:
         """The file in which the log goes on, if ours is no longer the one that is written to."""
         ours = self.status()
-        if _inode(self._path) == ours.st_ino:
+        if inode_at(self._path) == ours.st_ino:
             return None
         rotated = self._rotated()
-        inodes = list(map(_inode, rotated))
+        inodes = list(map(inode_at, rotated))
         if ours.st_ino in inodes:
             later = rotated[inodes.index(ours.st_ino) + 1 :]
         else:
-            later = [path for path in rotated if _modified(path) > ours.st_mtime_ns]
+            later = [path for path in rotated if modified(path) > ours.st_mtime_ns]
+        # Files with equal times may be out of order.
+        later = [path for path in later if not self.has_read(path, inode_at(path))]
         with contextlib.suppress(FileNotFoundError):
             descriptor = open_log(later[0] if later else self._path)
             theirs = os.fstat(descriptor)
@@ -108,16 +124,25 @@ class Cursor:
         return None
 
     def move_to(self, descriptor: int) -> None:
-        self._state["past"] = [*self._state.get("past", []), self._place()][-_REMEMBERED_FILES:]
+        self._state["past"] = [*self._state.get("past", []), self._place()]
         self.close()
         self._begin(descriptor)
 
-    def has_read(self, path: str, inode: int) -> bool:
-        """Whether this is one of our files under a new name."""
+    def forget_files(self, present: Container[int | None]) -> None:
+        """Forget the past files that are gone. One that is present would come back as a run of its own."""
+        past = self._state.get("past", [])
+        if len(past) > _UNSEEN_FILES:
+            past[:-_UNSEEN_FILES] = [place for place in past[:-_UNSEEN_FILES] if place[0] in present]
+
+    def has_read(self, path: str, inode: int | None) -> bool:
+        """Whether this is one of our files under a new name. If it holds our place, `find` will look there."""
         for known, offset, mark in (*self._state.get("past", []), self._place()):
             if known == inode and offset:
                 with contextlib.suppress(OSError), open(path, "rb") as file:
-                    return _marked_bytes(file.fileno(), offset, mark) is not None
+                    if _marked_bytes(file.fileno(), offset, mark) is not None:
+                        if inode == self._state.get("inode"):
+                            self._new_names = [path]
+                        return True
         return False
 
     def close(self) -> None:
@@ -127,9 +152,10 @@ class Cursor:
 
     def _missed_copy(self) -> str | None:
         """Find a copy that was made before we read anything, when there is no mark to show the truncation."""
-        if self._state.get("mark") != "" or _inode(self._path) != self._state["inode"]:
+        if self._state.get("mark") != "" or inode_at(self._path) != self._state["inode"]:
             return None
-        return next((path for path in self._rotated() if _modified(path) > self._state["last_rotation"]), None)
+        rotated = self._rotations.of(self._path)
+        return next((path for path in rotated if modified(path) > self._state["last_rotation"]), None)
 
     def _place(self) -> list[Any]:
         return [self._state.get(name) for name in ("inode", "offset", "mark")]
@@ -142,7 +168,7 @@ class Cursor:
         except OSError:
             start = 0
         self._state.update(inode=os.fstat(descriptor).st_ino, offset=start, mark="")
-        self._state["last_rotation"] = max(map(_modified, self._rotated()), default=0)
+        self._state["last_rotation"] = max(map(modified, self._rotations.of(self._path)), default=0)
 
     def _holds_place(self, descriptor: int) -> bool:
         """Whether the file fits the mark. If it does, this also recovers the marked bytes, as a restart needs."""
@@ -152,23 +178,9 @@ class Cursor:
         return marked is not None
 
     def _rotated(self) -> list[str]:
-        """List the log's rotated files that are not compressed, oldest first."""
-        folder, name = os.path.split(self._path)
-        try:
-            matches = [ROTATED.fullmatch(other) for other in os.listdir(folder) if other.startswith(name)]
-        except OSError:
-            return []
-        return oldest_first(
-            [os.path.join(folder, match[0]) for match in matches if match and match[1] == name and not match[3]]
-        )
-
-
-def oldest_first(rotated: list[str]) -> list[str]:
-    def age(path: str) -> tuple[int, int, str]:
-        suffix = path.rpartition(".")[2]
-        return _modified(path), -int(suffix) if suffix.isdecimal() and len(suffix) <= 4 else 0, path
-
-    return sorted(rotated, key=age)
+        """List the log's rotated files anew, since it may have been rotated a moment ago."""
+        self._rotations.forget()
+        return self._rotations.of(self._path)
 
 
 def _mark_of(data: bytes) -> str:
@@ -187,15 +199,8 @@ def _marked_bytes(descriptor: int, offset: int, mark: str) -> bytes | None:
     return data if _mark_of(data) == mark else None
 
 
-def _inode(path: str) -> int | None:
+def inode_at(path: str) -> int | None:
     try:
         return os.stat(path).st_ino
     except OSError:
         return None
-
-
-def _modified(path: str) -> int:
-    try:
-        return os.stat(path).st_mtime_ns
-    except OSError:
-        return 0

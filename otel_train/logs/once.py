@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 
 from otel_train.logs.logbook import Logbook, LogOptions
@@ -16,7 +17,7 @@ from otel_train.store.scanner import Scan
 def read_logs(paths: Iterable[str], options: LogOptions, now: float) -> tuple[Scan, bool]:
     """The ranks that the files show, and whether each file could be read. What is wrong with the others is logged."""
     logbook = Logbook(options, {})
-    logbook.discover(paths, is_new=False)
+    logbook.discover(set(map(os.path.realpath, paths)), is_new=False)
     for stream in logbook.streams.values():
         while stream.is_behind:
             stream.poll(now, final=True)

@@ -43,6 +43,7 @@ class RankFile:
                 raise OSError(errno.EBUSY, f"Another process records rank {self._key.rank} of {self._key.run!r}")
             self._claim.publish(self._writer)
             self._evidence = None
+        self._writer.free_descriptor()
         if evidence != self._evidence:
             write_evidence(self._directory, self._key.stem, evidence._replace(attempt=self._writer.attempt.number))
             self._evidence = evidence

@@ -15,6 +15,7 @@ from otel_train.logs.origins import origin_of
 from otel_train.logs.readers.lines import encoding_of
 from otel_train.logs.readers.reader import Context, Reader
 from otel_train.logs.record import LogError, Record
+from otel_train.logs.rotations import Rotations
 from otel_train.logs.text.prefixes import last_time_in
 from otel_train.model.masking import mask_secrets
 
@@ -39,20 +40,23 @@ class Stream:
         jobs: Jobs,
         custom: tuple[CustomFormat, ...],
         lines: Counter[str],
+        rotations: Rotations,
     ) -> None:
         self.path = path
         self.state = state
         self.origin = origin_of(path)
-        self.cursor = Cursor(path, state.setdefault("cursor", {}), first)
+        self.cursor = Cursor(path, state.setdefault("cursor", {}), first, rotations)
         self.problem: str | None = None
         self.is_behind = True
         self._jobs = jobs
+        self._has_closing_line = any(one.finished for one in custom)
         self._context = Context(path, custom, self._emit, lines, self.warn)
         self._reader: Reader | None = None
-        self._broken = False
+        self._broken = self._is_missing = False
         self._warned: set[str] = set()
         self._seen: tuple[int, ...] = ()
         self._now = self._looked = 0.0
+        self.found = self.present = 0.0  # when its path was first and last seen
         self.written = 0.0  # when the lines that were read last came
 
     @property
@@ -67,25 +71,28 @@ class Stream:
 
     def poll(self, now: float, *, final: bool = False) -> bool:
         """Reads for one turn. Returns whether there was anything new. `final`: the file will not grow."""
-        if self._broken:
-            return False
         self._now = now
         try:
             signature = _signature(os.stat(self.path))
         except OSError:
             signature = ()
-        if signature and signature == self._seen and not self.is_behind and self._is_current(signature):
+        if signature or not self.found:
+            self.found, self.present = self.found or now, now
+        if self._broken:
+            return False
+        if signature == self._seen and not self.is_behind and self._is_current(signature):
             self._looked = now
             if now - self.written > _KEEP_OPEN_SECONDS:
                 self.cursor.close()
             return False
         self._seen, before, was_loading = signature, dict(self.state["cursor"]), self.in_backlog
+        self._is_missing = False
         try:
             self.is_behind = self._read(final)
             self.problem = None
         except (LogError, OSError) as error:
-            self.is_behind = False
-            if not isinstance(error, FileNotFoundError) or final:
+            self.is_behind, self._is_missing = False, isinstance(error, FileNotFoundError)
+            if not self._is_missing or final:
                 self.problem = (error.strerror if isinstance(error, OSError) else None) or str(error)
                 self.warn(f"Skipping {self.path}: {self.problem}.")
         except Exception as error:  # a fault of ours, which must not cost the other logs
@@ -94,6 +101,10 @@ class Stream:
             self._broken = True
         if not self.is_behind:
             self._finish_backlog()
+            if signature and not self.written:  # Nothing has been read since the exporter started.
+                self.written = min(signature[2] / 1e9, now)
+            if now - self.written > _KEEP_OPEN_SECONDS and signature and self._is_current(signature):
+                self.cursor.close()
         self._looked = now
         return was_loading or before != self.state["cursor"] or self.state.get("kind") == readers.PROGRESS
 
@@ -117,6 +128,8 @@ class Stream:
 
     def _is_current(self, signature: tuple[int, ...]) -> bool:
         """Whether an unchanged file means no news. While the cursor is in a rotated file, that one may still grow."""
+        if not signature:
+            return self._is_missing
         whole = self.state.get("kind") == readers.PROGRESS
         return whole or bool(self.problem) or self.state["cursor"].get("inode") == signature[0]
 
@@ -211,7 +224,8 @@ class Stream:
             record.time = min(record.time + state["clock"], self.written)
         else:
             record.time = self.written if state.get("dated") else None
-        self._jobs.add(record, self.origin, self._now)
+        job = self._jobs.add(record, self.origin, self._now)
+        job.has_closing_line |= self._has_closing_line or state.get("kind") == readers.PROGRESS
 
     def _finish_backlog(self) -> None:
         if self.state.pop("backlog", False) and (job := self._jobs.of(self.origin)):

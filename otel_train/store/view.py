@@ -124,6 +124,7 @@ class RankView(NamedTuple):
     counting_since: float | None = None  # the first attempt's start
     failures: float = 0.0  # in all attempts
     from_log: bool = False
+    is_open_ended: bool = False  # Its run's log cannot show an end. Only one of the run's ranks says so.
     host: str | None = None
     launcher: str | None = None
     world_size: int | None = None

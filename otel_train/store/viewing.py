@@ -86,6 +86,7 @@ def view_of(rank: Snapshot, now: float, *, with_journal: bool = False) -> view.R
         counting_since=rank.attempt.counting_since,
         failures=samples.total(catalog.FAILURES) or 0.0,
         from_log=rank.attempt.from_log,
+        is_open_ended=bool(samples.total(catalog.OPEN_ENDED)),
         host=info.get("host"),
         launcher=info.get("launcher"),
         world_size=int(world_size) if world_size.isdecimal() else None,
@@ -100,7 +101,7 @@ def view_of(rank: Snapshot, now: float, *, with_journal: bool = False) -> view.R
         learning_rate=samples.total(catalog.LEARNING_RATE),
         gradient_norm=samples.total(catalog.GRADIENT_NORM),
         rates=_rates(samples),
-        # A log's rates are the ones that it printed last, and never fall.
+        # A log's rates are the ones that it printed last, until it stalls.
         last_rates=_rates(samples if rank.attempt.from_log else _Samples(rank.last_rates())),
         section_seconds=samples.totals_by("section", catalog.SECTION_TIME),
         section_group=_section_group(samples),

@@ -124,6 +124,11 @@ class RankWriter:
         self._file = file
         self.slots = memoryview(mapped)[layout.HEADER.size :].cast("d")
 
+    def free_descriptor(self) -> None:
+        """Close the file until a new series needs it. The slots stay mapped."""
+        if self._file is not None:
+            self._file.close()
+
     def is_published(self, directory: StateDirectory) -> bool:
         return self._file is not None and self._file.is_in(directory)
 

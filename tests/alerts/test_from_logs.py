@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from otel_train.diagnosis.diagnose import diagnose
 from otel_train.logs.follower import Follower
 from otel_train.logs.logbook import LogOptions
 from otel_train.store.directory import StateDirectory
@@ -78,3 +79,15 @@ def test_a_followed_job_raises_its_alert_and_no_other(cluster, train, line, fire
     train(7 * MINUTE, line)
 
     cluster.assert_fired(*[f"Training{fired} 7 0"] * bool(fired))
+
+
+@pytest.mark.parametrize(
+    ("line", "severities"),
+    [("epoch: 1 step: {}, loss is 2.0", ["warning"]), ("step={}/9000 loss=2.0", ["warning", "critical"])],
+    ids=["no end to show", "short of its total"],
+)
+def test_silence_is_critical_only_where_the_log_would_show_an_end(cluster, clock, train, line, severities):
+    train(18 * MINUTE, lambda step: line.format(step) * (step < 10))
+
+    cluster.assert_fired(*(f"TrainingStalled {severity} 7 0" for severity in severities))
+    assert [(one.kind, one.severity) for one in diagnose(cluster.views(), clock.wall())] == [("stall", severities[-1])]

@@ -42,10 +42,10 @@ class Following:
         self._scrape = scrape
         self._follower = None
 
-    def start(self, pattern="*", **options):
+    def start(self, pattern="*", descriptors=1024, **options):
         self.stop()
         self._follower = Follower(
-            [str(self.folder / pattern)], StateDirectory(), LogOptions(**options), 900, self._clock.wall
+            [str(self.folder / pattern)], StateDirectory(), LogOptions(**options), 900, self._clock.wall, descriptors
         )
         return self.after(0)
 

@@ -193,13 +193,12 @@ def test_a_quiet_job_passes_its_stall_limit_and_a_finished_one_ends(following, c
             following.write(f"step={step * 10} loss=1\n", name)
         following.after(5)
     following.write("Training finished\n", "done.log")
-    following.after()
+    assert following.after().value("training_steps_per_second", run="quiet") == pytest.approx(2, rel=0.2)
     metrics = following.after(400)
 
     silence = clock.wall() - metrics.value("training_last_progress_timestamp_seconds", run="quiet")
     assert (silence, metrics.value("training_stall_limit_seconds", run="quiet")) == (402, 300)
     assert (metrics.state(run="quiet"), metrics.state(run="done")) == ("running", "complete")
-    assert metrics.value("training_steps_per_second", run="quiet") == pytest.approx(2, rel=0.2)
     assert following.after(WEEK).by("run", "training_step") == {"quiet": 80}
 
 

@@ -32,6 +32,8 @@ _LONG_STALLS = Group("long-stalls", limits.SLOW_INTERVAL)
 _PATIENCE = Group("stall-patience", limits.TREND_INTERVAL)
 
 _LIMIT = "training_stall_limit_seconds"
+# This has one series for a followed log's whole run, and none for other runs. It must outlast a failed scrape.
+_OPEN_ENDED = f"last_over_time(training_open_ended[{limits.EVENT_MEMORY:span}])"
 _TIMEOUT = "training_collective_timeout_seconds"
 _HAS_OWN_LIMIT = SILENCE + '{has_own_limit="true"}'
 
@@ -160,6 +162,9 @@ def _rules(severity: str, extra: Amount | int, group: Group) -> tuple[Alert | Pa
         *([] if extra else [_NEAR_TIMEOUT.name]),
         f"{in_vain} unless on ({RUN}) ({_AT_WORK} or {PROGRESSING} or {_HAS_OWN_LIMIT})",
     )
+    stalled = " or ".join(reasons)
+    if severity == CRITICAL:
+        stalled = f"({stalled}) unless on ({RUN}) {_OPEN_ENDED}"
     return (
         busy,
         overdue,
@@ -167,7 +172,7 @@ def _rules(severity: str, extra: Amount | int, group: Group) -> tuple[Alert | Pa
         Alert(
             name="TrainingStalled",
             severity=severity,
-            query=f"{holdups.SUSPECT} + {OF_RUN} ({' or '.join(reasons)})",
+            query=f"{holdups.SUSPECT} + {OF_RUN} ({stalled})",
             group=group,
             hold=limits.STALL_HOLD,
             summary=_SUMMARY,

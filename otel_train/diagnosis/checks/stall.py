@@ -17,6 +17,8 @@ from otel_train.model.stall_limit import UNKNOWN_STAGE_STALL_LIMIT
 from otel_train.store.activity import BUSY, RAISING, WAITING, is_busy
 from otel_train.store.view import RankView
 
+_OPEN_END = "Its log shows no total and no closing line, so the job may have finished."
+
 
 def check(job: Job) -> Finding | None:
     # Some scripts record steps on rank 0 alone, and their other ranks are silent for good.
@@ -30,11 +32,13 @@ def check(job: Job) -> Finding | None:
     if past_warning <= 0 and not any(one.silent_for >= _notice_after(one.view) for one in silent):
         return None
 
-    is_critical = past_warning > thresholds.STALL_CRITICAL_AFTER
+    may_have_finished = any(rank.is_open_ended for rank in job.running)
+    is_critical = past_warning > thresholds.STALL_CRITICAL_AFTER and not may_have_finished
     severity = kinds.CRITICAL if is_critical else kinds.WARNING if past_warning > 0 else kinds.NOTICE
     seconds, step, told = max(one.silent_for for one in silent), latest_step(job.ranks), describe(holdup)
-    verb = "has taken no step" if severity == kinds.NOTICE else "has hung"
-    when = at_step(step, "since" if severity == kinds.NOTICE else "at") or (" at start-up" if not has_trained else "")
+    is_unsure = severity == kinds.NOTICE or may_have_finished
+    verb = "has taken no step" if is_unsure else "has hung"
+    when = at_step(step, "since" if is_unsure else "at") or (" at start-up" if not has_trained else "")
     return job.finding(
         kinds.STALL,
         severity,
@@ -42,7 +46,7 @@ def check(job: Job) -> Finding | None:
         f"{verb} for {duration(seconds)}{when}: {told.cause}",
         since=job.now - seconds,
         where=told.where,
-        evidence=(*told.evidence, *_time_left(holdup, job.now)),
+        evidence=(*told.evidence, *_time_left(holdup, job.now), *([_OPEN_END] if may_have_finished else [])),
         advice=told.advice,
         step=step,
         stacks=told.stacks,

@@ -24,6 +24,7 @@ class Job:
     ranks: dict[int, LoggedRank] = field(default_factory=dict)
     # It has been active lately, at some time when we looked. Without that, a quiet log is history and not a stall.
     seen_alive: bool = False
+    has_closing_line: bool = False  # its kind of file, or the user's own format, has a way to say that it has finished
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> Job:

@@ -27,12 +27,19 @@ _OF_TRAINING = {
     role.GPU_CACHE: catalog.GPU_RESERVED,
     role.GPU_CACHE_PEAK: catalog.GPU_RESERVED_PEAK,
 }
+_RATES = (catalog.STEP_RATE, catalog.SAMPLE_RATE, catalog.TOKEN_RATE, catalog.STAGE_RATE, catalog.MFU)
 _STREAMS = {role.TOKEN_RATE: {}, role.SOURCE_RATE: {"stream": "source"}, role.TARGET_RATE: {"stream": "target"}}
 
 
 def samples_of(rank: LoggedRank, gpu_memory_limit: float | None) -> list[Sample]:
     found = (*_life(rank), *_course(rank), *_stages(rank), *_nonfinite(rank), *_figures(rank, gpu_memory_limit))
     return [(metric, labels, value) for metric, labels, value in found if value is not None]
+
+
+def at_standstill(samples: list[Sample]) -> list[Sample]:
+    """Return the samples of a stalled rank, whose rates are 0 and whose time left is unknown."""
+    kept = [sample for sample in samples if sample[0] not in (catalog.ETA, catalog.STAGE_ETA)]
+    return [(metric, labels, 0.0 if metric in _RATES else value) for metric, labels, value in kept]
 
 
 def evidence_of(rank: LoggedRank) -> Evidence:

@@ -36,6 +36,9 @@ class Stages:
         limit = self.limits.get(self.current)
         return limit.seconds if limit else UNKNOWN_STAGE_STALL_LIMIT
 
+    def is_stalled(self, now: float) -> bool:
+        return self.last_progress is not None and now - self.last_progress > self.stall_limit
+
     def note_progress(self, time: float | None) -> None:
         if time is not None and self.last_progress is not None:
             if time <= self.last_progress:

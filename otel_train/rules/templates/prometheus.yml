@@ -1382,21 +1382,24 @@ groups:
         (
           otel_train:suspect and last_over_time(otel_train:suspect[<<span 0 2.5*stateInterval>>])
         ) + on (cluster, namespace, run, run_id) group_left () (
-          (otel_train:past_limit_critical and last_over_time(otel_train:past_limit_critical[<<span 0 2.5*slowInterval>>]))
-          unless (
-            ((otel_train:at_work and last_over_time(otel_train:at_work[<<span 0 2.5*stateInterval>>])) or last_over_time(otel_train:finished[<<span 0 2*trendInterval>>]))
-            unless on (cluster, namespace, run, run_id) training_silence_timestamp_seconds{has_own_limit="true"}
+          (
+            (otel_train:past_limit_critical and last_over_time(otel_train:past_limit_critical[<<span 0 2.5*slowInterval>>]))
+            unless (
+              ((otel_train:at_work and last_over_time(otel_train:at_work[<<span 0 2.5*stateInterval>>])) or last_over_time(otel_train:finished[<<span 0 2*trendInterval>>]))
+              unless on (cluster, namespace, run, run_id) training_silence_timestamp_seconds{has_own_limit="true"}
+            )
+            or (otel_train:past_limit_critical and last_over_time(otel_train:past_limit_critical[<<span 0 2.5*slowInterval>>])) > <<number 0 1*busyWarning 1*stallCriticalAfter>>
+            or (
+              (otel_train:hopeless_wait and last_over_time(otel_train:hopeless_wait[<<span 0 2.5*trendInterval>>])) > <<number 0 1*deadlockWarning 1*stallCriticalAfter>>
+              or (otel_train:long_wait and last_over_time(otel_train:long_wait[<<span 0 2.5*trendInterval>>])) > <<number 0 1*waitedForWarning 1*stallCriticalAfter>>
+            )
+            unless on (cluster, namespace, run, run_id) (
+              (otel_train:at_work and last_over_time(otel_train:at_work[<<span 0 2.5*stateInterval>>]))
+              or (otel_train:progressing and last_over_time(otel_train:progressing[<<span 0 2.5*stateInterval>>]))
+              or training_silence_timestamp_seconds{has_own_limit="true"}
+            )
           )
-          or (otel_train:past_limit_critical and last_over_time(otel_train:past_limit_critical[<<span 0 2.5*slowInterval>>])) > <<number 0 1*busyWarning 1*stallCriticalAfter>>
-          or (
-            (otel_train:hopeless_wait and last_over_time(otel_train:hopeless_wait[<<span 0 2.5*trendInterval>>])) > <<number 0 1*deadlockWarning 1*stallCriticalAfter>>
-            or (otel_train:long_wait and last_over_time(otel_train:long_wait[<<span 0 2.5*trendInterval>>])) > <<number 0 1*waitedForWarning 1*stallCriticalAfter>>
-          )
-          unless on (cluster, namespace, run, run_id) (
-            (otel_train:at_work and last_over_time(otel_train:at_work[<<span 0 2.5*stateInterval>>]))
-            or (otel_train:progressing and last_over_time(otel_train:progressing[<<span 0 2.5*stateInterval>>]))
-            or training_silence_timestamp_seconds{has_own_limit="true"}
-          )
+          unless on (cluster, namespace, run, run_id) last_over_time(training_open_ended[<<span 0 1*eventMemory>>])
         )
       )
       unless on (cluster, namespace, run, run_id) last_over_time(training_muted{kind="stall"}[<<span 0 1*eventMemory 1*slowestInterval>>])
