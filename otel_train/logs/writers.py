@@ -32,11 +32,12 @@ class Writers:
         self._unscanned.add(source)
 
     def exited(self, paths: Mapping[str, Collection[str]], now: float) -> set[str]:
-        """Return the sources whose last writer has gone. `paths` holds the files of each source that is of interest."""
+        """Return the sources that a writer has left and no process holds. `paths` has the files of each source."""
         self._writers = {source: known for source, known in self._writers.items() if source in paths}
         self._unscanned &= paths.keys()
         alive = {one for one in set().union(*self._writers.values()) if self._identify(one[0]) == one}
-        left = {source for source, known in self._writers.items() if not known & alive}
+        # One exit is enough, since a launcher that opened the log for its job closes it and lives on.
+        left = {source for source, known in self._writers.items() if known - alive}
         is_due = left or (self._unscanned | self._sighted.keys()) - self._writers.keys()
         if not is_due or now < self._next_scan:
             return set()

@@ -120,3 +120,14 @@ def test_a_writer_that_closes_its_log_and_lives_on_has_not_ended(following):
         later(following)
 
     assert later(following).state() == "running"
+
+
+def test_a_job_is_complete_although_the_launcher_that_opened_its_log_lives_on(following, hold):
+    path = following.write("step=1 loss=1\n")
+    with path.open("a"):
+        job = hold(path)
+        following.start()
+        later(following)
+        end(job)
+
+    assert later(following).state() == "complete"
