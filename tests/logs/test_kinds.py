@@ -69,6 +69,7 @@ CASES = {
         {"loss rank=0": 0.5, "step rank=1": 6, "learning_rate rank=0": 0.1, NANS: 1, "steps_total": 2},
     ),
     "a block with no indent": ("Step 5\n-----\nloss: 0.5\nlr: 0.1", {"step": 5, LOSS: 0.5, LR: 0.1}),
+    "a heartbeat after a block": ("Step 5\nloss: 0.5\nalive: 1\nalive: 2\nlr: 9", {LOSS: 0.5, LR: None}),
     "a block of validation": (
         "Epoch 2/4\n  loss: 0.5\nValidation results:\n  loss: 0.75\n  acc: 0.9",
         {LOSS: 0.5, EVAL: 0.75, "epoch": 2, "value phase=eval name=acc": 0.9},
@@ -124,6 +125,12 @@ def test_a_loss_that_is_no_number_is_named_and_counted(dump, warnings):
 
     assert metrics.value("otel_train_log_lines_total", outcome="damaged") == 1
     assert "not numbers" in warnings()[0]
+
+
+def test_a_progress_file_ends_the_run_however_its_stage_is_spelled(dump):
+    metrics = dump('{"stage": " Failed ", "error_type": "MemoryError"}', name="progress.JSON")
+
+    assert metrics.value("training_failures_total", reason="oom") == 1
 
 
 def test_utf_16_with_no_mark_is_refused_by_name(dump, warnings):

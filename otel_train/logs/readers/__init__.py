@@ -28,7 +28,11 @@ def kind_of(path: str, head: bytes) -> str | None:
     text = head.decode(encoding_of(head), "replace").lstrip("\ufeff\0 \r\n\t")
     if len(_CONTROL.findall(re.sub("\0{16,}", "", text))) > max(len(text) // 50, 8):
         raise LogError("it is a binary file, or UTF-16 with no byte-order mark")
-    if text.startswith("{") and '"stage"' in text and (path.endswith(".json") or text.split("\n")[0].strip() == "{"):
+    if (
+        text.startswith("{")
+        and '"stage"' in text
+        and (path.lower().endswith(".json") or text.split("\n")[0].strip() == "{")
+    ):
         return PROGRESS
     return TEXT if len(head) >= 64 or "\n" in text else None
 

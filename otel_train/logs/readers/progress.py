@@ -32,7 +32,7 @@ class ProgressReader:
             return 0  # a writer that does not rename may be halfway
         if isinstance(document, dict) and (stage := as_name(document.get("stage"))):
             self._context.lines[RECOGNISED] += 1
-            for record in _records(stage, document):
+            for record in _records(stage.strip() or stage, document):
                 self._context.emit(record)
         return len(data)
 

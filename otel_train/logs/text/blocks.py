@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 from otel_train import catalog
@@ -13,6 +14,7 @@ from otel_train.model import roles as role
 from otel_train.model.limits import MAX_VALUES
 
 _MAX_OPEN = 1024
+_MAX_UNINDENTED = 32
 
 
 class Blocks:
@@ -37,6 +39,7 @@ class Blocks:
                 "time": line.time,
                 "numbers": {},
                 "values": {},
+                "shapes": [],  # checksums of its lines that have no indent
                 "losses": [],  # the phases whose loss has come
             }
         return None
@@ -50,8 +53,12 @@ class Blocks:
             return []
         indented = line.text.startswith(("  ", "\t"))
         counts_steps = block["phase"] == catalog.TRAIN and block["place"].keys() & {role.STEP, role.BATCH}
-        if not indented and not counts_steps:
-            return None
+        if not indented:
+            # A line that keeps coming, such as a heartbeat, is no part of the step and must not hide a stall.
+            shape = zlib.crc32(key.encode(errors="replace"))
+            if not counts_steps or shape in block["shapes"] or len(block["shapes"]) >= _MAX_UNINDENTED:
+                return None
+            block["shapes"].append(shape)
         layout = layout_in_block(key, block["phase"], indented)
         if layout is None:
             return [] if indented and not plan.heading else None
