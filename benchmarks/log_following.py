@@ -54,7 +54,7 @@ def measure(processes, folder, seconds, count, name, age, grows):
     began = time.monotonic()
     while not Metrics.fetch(server.url).select("training_last_nonfinite_timestamp_seconds"):
         assert time.monotonic() - began < 60, "The NaN was not served."
-        time.sleep(0.1)
+        time.sleep(0.5)
     return (
         f"{start_up:.2f} s of CPU to start, {share:.1%} of a core, peak {peak_mebibytes(server):.0f} MiB, "
         f"{served} served, a NaN served after {time.monotonic() - began:.1f} s"
