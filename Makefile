@@ -5,6 +5,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin
 
+# The benchmarks keep records as any job does, but not among the user's own.
+drill fleet-drill bench scale survival: export XDG_STATE_HOME := $(CURDIR)/.tools/state
+
 .PHONY: demo test test-gpu test-frameworks test-versions test-stores lint generate drill fleet-drill bench scale survival clean
 
 demo: $(VENV)/.demo

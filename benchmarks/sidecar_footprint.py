@@ -38,8 +38,9 @@ def measure(processes, folder, ranks, scrapes):
     processes.paused(RANKS.format(ranks=ranks), {**state, "PYTHONPATH": ROOT})
     receiver = OtlpReceiver("grpc")
     exporters = {
-        "scraped": processes.serve(env=state),
-        "scraped, and pushing by gRPC": processes.serve(env={**state, **receiver.environment}),
+        "scraped": processes.serve("--stay-up", env=state),
+        "scraped, and pushing by gRPC": processes.serve("--stay-up", env={**state, **receiver.environment}),
+        "scraped, and keeping records": processes.serve("--records", folder / "records", env=state),
     }
     start_up, began = {name: cpu_seconds(exporter) for name, exporter in exporters.items()}, time.monotonic()
     for _ in range(scrapes):

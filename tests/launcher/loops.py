@@ -1,6 +1,7 @@
 """Training loops that have never heard of us, each in a process of its own. They print what must be exported."""
 
 import contextlib
+import gc
 import io
 import itertools
 import json
@@ -671,6 +672,7 @@ if __name__ == "__main__":
     # Forks, so that torch is imported once.
     import torch._dynamo
 
+    gc.freeze()  # Or each fork would spend a second on collecting torch at its exit.
     for name in sys.argv[1:]:
         if not os.fork():
             os.environ["OTEL_TRAIN_RUN"] = name
