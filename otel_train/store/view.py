@@ -7,10 +7,9 @@ release, so a field is never renamed, and a new one needs a default.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from otel_train.model.places import Frame
-from otel_train.store import strict_json
 from otel_train.store.evidence import Evidence
 from otel_train.store.journal import JournalRow
 from otel_train.store.layout import RankKey
@@ -152,13 +151,3 @@ class RankView(NamedTuple):
     stack: tuple[Frame, ...] = ()  # innermost first, and only after a while without progress
     evidence: Evidence = Evidence()
     journal: tuple[JournalRow, ...] | None = None  # This is None unless it was asked for, or a NaN is recent.
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the view for `json.dumps`. A number that is not finite is "NaN", "Infinity" or "-Infinity"."""
-        fields: dict[str, Any] = strict_json.encode(self)
-        return fields
-
-    @classmethod
-    def from_json(cls, fields: object) -> RankView:
-        """Read what `to_json` of this or another release returned. Anything else raises ValueError."""
-        return strict_json.decode(cls, fields)

@@ -5,7 +5,7 @@ import pytest
 
 from otel_train import catalog
 from otel_train.model.places import Frame
-from otel_train.store import view
+from otel_train.store import strict_json, view
 from otel_train.store.journal import JournalRow
 from otel_train.store.layout import RankKey
 from otel_train.store.reader import Snapshot
@@ -100,7 +100,7 @@ def test_a_kill_is_the_failure_even_if_it_is_dated_before_an_earlier_attempts():
 def test_a_view_comes_back_from_strict_json_with_its_types_and_its_nans(troubled):
     rank = view_of(troubled, 100.0, with_journal=True)
 
-    restored = RankView.from_json(json.loads(json.dumps(rank.to_json(), allow_nan=False)))
+    restored = strict_json.decode(RankView, json.loads(json.dumps(strict_json.encode(rank), allow_nan=False)))
 
     # The text is compared, since NaN equals nothing and a plain tuple equals a named one.
     assert repr(restored) == repr(rank)
@@ -108,12 +108,12 @@ def test_a_view_comes_back_from_strict_json_with_its_types_and_its_nans(troubled
 
 
 def test_another_release_may_have_more_fields_or_fewer(troubled):
-    fields = view_of(troubled, 100.0).to_json()
+    fields = strict_json.encode(view_of(troubled, 100.0))
     fields["nan_origin"] = {"module": "layers.3"}
     fields["gpus"][0]["fan_speed"] = 0.5
     del fields["host_memory"], fields["collectives"]["wait"]
 
-    rank = RankView.from_json(fields)
+    rank = strict_json.decode(RankView, fields)
     assert (rank.gpus[0], rank.host_memory) == (view.Gpu("0", allocated=1), view.HostMemory())
     assert (rank.collectives.wait, rank.collectives.timeout) == (None, 600)
 
@@ -125,4 +125,4 @@ def test_another_release_may_have_more_fields_or_fewer(troubled):
 )
 def test_damaged_json_is_a_value_error(troubled, damage):
     with pytest.raises(ValueError, match="not a RankView"):
-        RankView.from_json({**view_of(troubled, 100.0).to_json(), **damage})
+        strict_json.decode(RankView, {**strict_json.encode(view_of(troubled, 100.0)), **damage})
