@@ -81,6 +81,7 @@ def test_torn_curves_keep_what_came_before_the_tear(stored):
 @pytest.mark.parametrize(
     ("content", "says"),
     [(b"", "is damaged"), (b"junk", "is damaged"), (gzip.compress(b'{"format": 99}'), "needs a later release")],
+    ids=["empty", "junk", "newer"],
 )
 def test_a_head_that_cannot_be_read_is_named_and_the_rest_is_reported(stored, content, says):
     whole, other = recorded(stored, "fixture"), recorded(stored)["id"]
