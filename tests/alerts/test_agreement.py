@@ -95,4 +95,5 @@ def test_the_diagnosis_and_the_rules_agree(cluster, clock, tmp_path, monkeypatch
 
 
 def test_the_table_has_every_kind_that_both_can_know():
-    assert {kind for scenario in SCENARIOS.values() for kind in scenario.blames} == set(CHECKS)
+    # A diagnosis sees a lost rank only through a shared records folder, which tests/records/test_nodes.py covers.
+    assert {kind for scenario in SCENARIOS.values() for kind in scenario.blames} == set(CHECKS) - {"lost"}
