@@ -17,6 +17,7 @@ from urllib.parse import parse_qsl
 
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
+from otel_train.diagnosis.finding import Finding
 from otel_train.export.access import Access
 from otel_train.export.judge import Judge
 from otel_train.export.owner import is_own_user
@@ -24,10 +25,11 @@ from otel_train.export.page import status_page
 from otel_train.export.prometheus import PrometheusReader
 from otel_train.export.scrapers import Scrapers
 from otel_train.export.shelf import Shelf
-from otel_train.export.status import node_status
+from otel_train.export.status import status_of
 from otel_train.export.status_curves import status_curves
 from otel_train.records.keeper import Keeper
 from otel_train.store.scanner import Scan, Scanner
+from otel_train.store.view import RankView
 from otel_train.store.viewing import views_of
 
 logger = logging.getLogger("otel_train")
@@ -141,8 +143,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(HTTPStatus.OK, f"ok, but skipping rank files: {skipped}\n".encode() if skipped else b"ok\n")
 
     def _send_status(self, scan: Scan) -> None:
-        status = node_status(scan, self.server.judge)
-        self.server.keeper.note(scan.ranks, views_of(scan), scan.time, self.server.judge.verdicts())
+        status = status_of(scan, *self._catch_up(scan))
         self._send_json({**status, "curves": list(status_curves(self.server.keeper))})
 
     def _send_runs(self, scan: Scan) -> None:
@@ -161,10 +162,12 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._reply(HTTPStatus.NOT_FOUND, b"There is no such run. runs.json lists the ids.\n")
 
-    def _catch_up(self, scan: Scan) -> None:
+    def _catch_up(self, scan: Scan) -> tuple[list[RankView], list[Finding]]:
+        """Judge the scan and extend the curves with it, so that the reply is not older than the request."""
         views, judge = views_of(scan), self.server.judge
-        judge.update(views, scan.time)
+        findings = judge.update(views, scan.time)
         self.server.keeper.note(scan.ranks, views, scan.time, judge.verdicts())
+        return views, findings
 
     def _may_see_records(self) -> bool:
         """Whoever reaches the port sees the runs that are served. The records are private."""

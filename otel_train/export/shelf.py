@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from otel_train.records.folder import RecordFolder
-from otel_train.records.format import RECORD_NAME, Stretch
+from otel_train.records.format import RECORD_NAME, Head, Stretch
 from otel_train.records.keeper import Keeper
 from otel_train.records.pruning import stored_records
 from otel_train.records.report import Record, account_of, read_record, read_stretches, report_of, summary_of
@@ -36,7 +36,7 @@ class Shelf:
             return {one: read_record(self._folder(one), now) for one in (*served, *ended)}
 
         stored = self._read(read_all, _HEADS_SECONDS) or {}
-        records = (self._with_own(one, stored.get(one), now) for one in {*served, *stored})
+        records = (_with_own(one, stored.get(one), served.get(one), now) for one in {*served, *stored})
         runs = [{**summary_of(record), "is_served": record.id in served} for record in records if record.run]
         return sorted(runs, key=lambda run: (not run["is_served"], -run["began"]))
 
@@ -45,7 +45,7 @@ class Shelf:
         if not RECORD_NAME.fullmatch(id) or not (own or with_ended):
             return None
         stored = self._read(lambda: read_record(self._folder(id), now), _HEADS_SECONDS)
-        record = self._with_own(id, stored, now)
+        record = _with_own(id, stored, own, now)
         if not record.run:
             return None
         chapters: dict[str, list[Stretch]] | None = {}
@@ -61,12 +61,6 @@ class Shelf:
             chapters[own[0]] = [one for one in self._keeper.stretches(id) if one.rank in wanted]
         return report_of([account_of(record, chapters)], now)
 
-    def _with_own(self, id: str, stored: Record | None, now: float) -> Record:
-        heads = dict(stored.heads) if stored else {}
-        if own := self._keeper.heads().get(id):
-            heads[own[0]] = own[1]
-        return Record.of(id, heads, now, stored.problems if stored else ())
-
     def _newest(self, now: float) -> list[str]:
         assert self._keeper.records
         if abs(now - self._listing[0]) > _LISTING_SECONDS:
@@ -74,10 +68,10 @@ class Shelf:
                 self._listing = now, [one.id for one in stored_records(self._keeper.records)]
             except FileNotFoundError:
                 return []
-        return list(dict.fromkeys(self._listing[1]))
+        return self._listing[1]
 
     def _read(self, read: Callable[[], _Result], seconds: float) -> _Result | None:
-        """Return None if the folder fails or is slow. A folder that hangs takes only a few threads with it."""
+        """Return None if the folder fails or is slow. A folder that hangs can block only a few threads."""
         if not self._keeper.records or not self._readers.acquire(timeout=seconds):
             return None
         results: list[_Result] = []
@@ -94,3 +88,11 @@ class Shelf:
         thread.start()
         thread.join(seconds)
         return results[0] if results else None
+
+
+def _with_own(id: str, stored: Record | None, own: tuple[str, Head] | None, now: float) -> Record:
+    """Return the stored record with this exporter's own chapter, which is newer in memory than in the folder."""
+    heads = dict(stored.heads) if stored else {}
+    if own:
+        heads[own[0]] = own[1]
+    return Record.of(id, heads, now, stored.problems if stored else ())

@@ -8,6 +8,7 @@ from otel_train.diagnosis.finding import Finding
 from otel_train.diagnosis.rank_status import rank_status, worst_first
 from otel_train.export.judge import Judge
 from otel_train.store.scanner import Scan
+from otel_train.store.view import RankView
 from otel_train.store.viewing import views_of
 
 
@@ -17,7 +18,11 @@ def node_status(scan: Scan, judge: Judge) -> dict[str, Any]:
     An unknown value is None, and a loss that is not finite is "NaN", "Infinity" or "-Infinity".
     """
     views = views_of(scan)
-    findings = judge.update(views, scan.time)
+    return status_of(scan, views, judge.update(views, scan.time))
+
+
+def status_of(scan: Scan, views: list[RankView], findings: list[Finding]) -> dict[str, Any]:
+    """Return what `node_status` does, for a scan that has been judged already."""
     still_open: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
         if finding.ended is None:

@@ -51,7 +51,7 @@ class Keeper:
         for pair in zip(snapshots, views, strict=True):
             by_run.setdefault(pair[1].key[:2], []).append(pair)
         with self._lock:
-            # The page's threads scan too, and one may be overtaken. A longer way back is the clock's.
+            # The page's threads scan too, and a scan may come late. A much older one means the clock was set back.
             if self._noted_at - _SLOW_SECONDS < now < self._noted_at:
                 return
             self._noted_at, earlier, self._chapters = now, self._chapters, {}
@@ -72,7 +72,7 @@ class Keeper:
             self._warn("it does not answer")
 
     def seconds_to_next_scan(self, now: float) -> float:
-        """How soon a scan is needed so that no step is missed. It may be infinite."""
+        """Return how soon a scan is needed so that no step is missed. That may be infinite."""
         with self._lock:
             running = [chapter for chapter in self._chapters.values() if chapter.is_running]
             pause = min((chapter.journal_seconds / 2 for chapter in running), default=math.inf)
@@ -82,7 +82,7 @@ class Keeper:
             return max(pause, _SHORTEST_PAUSE) - (now - self._noted_at)
 
     def heads(self) -> dict[str, tuple[str, Head]]:
-        """Return each run's chapter by its name and head, by the run's stem."""
+        """Return the name and the head of each run's chapter. The keys are the runs' stems."""
         with self._lock:
             return {stem: (chapter.name, chapter.head) for stem, chapter in self._chapters.items()}
 
@@ -118,7 +118,10 @@ class Keeper:
             for stem, turns in list(self._turns.items()):
                 has_gone = chapters.get(stem) is not turns.chapter
                 with self._failure_reported():
-                    turns.close(has_gone=has_gone) if has_gone or is_last else turns.advance()
+                    if has_gone or is_last:
+                        turns.close(has_gone=has_gone)
+                    else:
+                        turns.advance()
                 if has_gone:
                     del self._turns[stem]
             self._round_began = None

@@ -36,7 +36,7 @@ class RankCurves:
         self._last_memory_time = -math.inf
 
     def extend(self, snapshot: Snapshot, rank: RankView, values: dict[str, int]) -> None:
-        """`values` is shared by the node's ranks. It has the rank that keeps each of the user's values."""
+        """Add what is new in the snapshot. `values` says which of the node's ranks keeps each named value."""
         last = self._last
         if last and (last.restarts, last.counting_since) != (rank.restarts, rank.counting_since):
             self.keep_latest()

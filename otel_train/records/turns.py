@@ -26,7 +26,7 @@ class Turns:
     def __init__(
         self, chapter: Chapter, guard: threading.Lock, directory: StateDirectory, records: str, run_stem: str
     ) -> None:
-        """The chapter changes under `guard`."""
+        """Other threads change the chapter, so it is read only while `guard` is held."""
         self.chapter = chapter
         self.is_closed = False
         self._guard = guard

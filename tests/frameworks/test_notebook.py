@@ -40,7 +40,7 @@ train()
 
 class Notebook:
     def __init__(self, processes, offline, tmp_path, launcher=(), **env):
-        env = {"HOME": tmp_path, "JPY_SESSION_NAME": "/work/tuning.ipynb", "OTEL_TRAIN_STALL_LIMIT": 2, **env}
+        env = {"HOME": tmp_path, "JPY_SESSION_NAME": tmp_path / "tuning.ipynb", "OTEL_TRAIN_STALL_LIMIT": 2, **env}
         self.process = processes.start(*offline, *launcher, program("deepspeed"), PROGRAMS / "drive_kernel.py", env=env)
 
     def start(self, cell):
