@@ -36,8 +36,6 @@ _TARGET_FILE_SECONDS = 2.0
 _SECOND_LOOK_SECONDS = 0.5
 # Other nodes may be waiting for the findings in the record.
 _RECORD_JUDGING_SECONDS = 1.5
-# With very many ranks, the further scans for the curves come less often, to stay within this share of a core.
-_CURVES_CPU_SHARE = 0.05
 
 
 class StopSignals:
@@ -83,7 +81,7 @@ class Exporter:
         self.is_to_be_told: Callable[[Finding], bool] = lambda finding: True
         self._is_closing = False
         self._views: list[RankView] = []
-        self._judged_at = self._curves_rest_until = 0.0
+        self._judged_at = self._next_curves_check = 0.0
         self.monitor.add_output("the telling of findings", self._tell)
         self.monitor.add_output("the record", self._record)
         self.monitor.add_output(
@@ -158,19 +156,19 @@ class Exporter:
         self.keeper.note(scan.ranks, self._views, scan.time, self.judge.verdicts(self.teller.held_back()))
 
     def _extend_curves(self) -> None:
-        if not self.monitor.latest or time.monotonic() < self._curves_rest_until:
+        if not self.monitor.latest or time.monotonic() < self._next_curves_check:
             return
+        # Asking the keeper takes a pass over every run, so its answer is trusted for a moment.
         if (seconds := self.keeper.seconds_to_next_scan(time.time())) > 0:
-            self._curves_rest_until = time.monotonic() + min(seconds, _SECOND_LOOK_SECONDS)
+            self._next_curves_check = time.monotonic() + min(seconds, _SECOND_LOOK_SECONDS)
             return
-        began = time.thread_time()
-        if self.keeper.records and time.monotonic() - self._judged_at >= _RECORD_JUDGING_SECONDS:
-            self.monitor.scan()
-        else:
-            with contextlib.suppress(OSError):  # The monitor reports that.
-                scan = self.scanner.scan()
-                self.keeper.note(scan.ranks, views_of(scan), scan.time, {})
-        self._curves_rest_until = time.monotonic() + (time.thread_time() - began) / _CURVES_CPU_SHARE
+        with self.keeper.extra_scan():
+            if self.keeper.records and time.monotonic() - self._judged_at >= _RECORD_JUDGING_SECONDS:
+                self.monitor.scan()
+            else:
+                with contextlib.suppress(OSError):  # The monitor reports that.
+                    scan = self.scanner.scan()
+                    self.keeper.note(scan.ranks, views_of(scan), scan.time, {})
 
     def _tell(self, scan: Scan) -> None:
         self.teller.tell(list(filter(self.is_to_be_told, self.judge.findings)), scan.time, is_last=self._is_closing)

@@ -72,8 +72,12 @@ class Watch:
         while not self._has_ended.wait(min(due - time.monotonic(), self._seconds_until_curves_are_due())):
             began, is_due = time.thread_time(), time.monotonic() >= due
             with self._judging:
-                if not self._has_ended.is_set():
-                    self._update(is_last=False) if is_due else self._extend_curves()
+                if self._has_ended.is_set():
+                    return
+                if is_due:
+                    self._update(is_last=False)
+                elif self._keeper:
+                    self._extend_curves(self._keeper)
             if is_due:
                 pause = min(max(_SCAN_SECONDS, (time.thread_time() - began) / _CPU_SHARE), _LONGEST_SCAN_SECONDS)
                 due = time.monotonic() + pause
@@ -81,15 +85,15 @@ class Watch:
     def _seconds_until_curves_are_due(self) -> float:
         if not self._keeper:
             return math.inf
-        return (
-            max(self._keeper.seconds_to_next_scan(time.time()), _SHORTEST_WAIT) if self._keeper.heads() else _FIRST_WAIT
-        )
+        if not self._keeper.heads():
+            return _FIRST_WAIT
+        return max(self._keeper.seconds_to_next_scan(time.time()), _SHORTEST_WAIT)
 
-    def _extend_curves(self) -> None:
+    def _extend_curves(self, keeper: Keeper) -> None:
         try:
-            snapshots, now = self._ranks.snapshots(), time.time()
-            if self._keeper:
-                self._keeper.note(snapshots, [view_of(rank, now) for rank in snapshots], now, {})
+            with keeper.extra_scan():
+                snapshots, now = self._ranks.snapshots(), time.time()
+                keeper.note(snapshots, [view_of(rank, now) for rank in snapshots], now, {})
         except Exception as error:
             self._warnings.unexpected(error)
 

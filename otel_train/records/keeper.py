@@ -25,6 +25,8 @@ _ROUND_SECONDS, _SLOW_SECONDS, _PRUNE_SECONDS = 0.5, 30.0, 3600.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 2.0
 # A short job should have curves too, so a new run is looked at more often.
 _YOUNG_SECONDS, _YOUNG_PAUSE = 30.0, 0.5
+# With very many ranks, the extra scans for the curves come less often, to stay within this share of a core.
+_EXTRA_SCANS_CPU_SHARE = 0.05
 
 
 class Keeper:
@@ -36,7 +38,7 @@ class Keeper:
         self._command = command
         self._lock = threading.Lock()
         self._chapters: dict[str, Chapter] = {}
-        self._noted_at = -math.inf
+        self._noted_at = self._rest_until = -math.inf
         self._turns: dict[str, Turns] = {}
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()
@@ -72,14 +74,21 @@ class Keeper:
             self._warn("it does not answer")
 
     def seconds_to_next_scan(self, now: float) -> float:
-        """Return how soon a scan is needed so that no step is missed. That may be infinite."""
+        """Return how soon a scan is due so that no step is missed, as far as their cost allows. It may be infinite."""
         with self._lock:
             running = [chapter for chapter in self._chapters.values() if chapter.is_running]
             pause = min((chapter.journal_seconds / 2 for chapter in running), default=math.inf)
             if self.records:
                 is_young = any(now - chapter.head.began < _YOUNG_SECONDS for chapter in running)
                 pause = min(pause, _YOUNG_PAUSE if is_young else _LONGEST_PAUSE if self._chapters else math.inf)
-            return max(pause, _SHORTEST_PAUSE) - (now - self._noted_at)
+            return max(max(pause, _SHORTEST_PAUSE) - (now - self._noted_at), self._rest_until - time.monotonic())
+
+    @contextlib.contextmanager
+    def extra_scan(self) -> Iterator[None]:
+        """Time a scan that is made only because `seconds_to_next_scan` asked for it, and put off the next one."""
+        began = time.thread_time()
+        yield
+        self._rest_until = time.monotonic() + (time.thread_time() - began) / _EXTRA_SCANS_CPU_SHARE
 
     def heads(self) -> dict[str, tuple[str, Head]]:
         """Return the name and the head of each run's chapter. The keys are the runs' stems."""
