@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from otel_train import catalog
+from otel_train.diagnosis.job import has_failed, host_memory_used
 from otel_train.diagnosis.wording import listed, size
 from otel_train.model import thresholds
 from otel_train.model.text import error_text
 from otel_train.store.activity import has_save_ended_rank
 from otel_train.store.view import Failure, RankView
+
+SAVE_ADVICE = "Check the free space, the quota and the permissions of the checkpoint's folder."
 
 _HOLDERS = {
     "weights": "weights",
@@ -69,11 +72,10 @@ def circumstances(rank: RankView, failure: Failure) -> Iterator[str]:
             held = sorted(oom.held.items(), key=lambda item: -item[1])
             if parts := [f"{_HOLDERS.get(holder, holder)} ({size(amount)})" for holder, amount in held if amount]:
                 yield f"The memory was held by {listed(parts)}."
-    if rank.state == catalog.KILLED and rank.host_memory.usage and rank.host_memory.limit:
-        share = (rank.host_memory.usage - (rank.host_memory.active_cache or 0.0)) / rank.host_memory.limit
-        if share > thresholds.HOST_NEAR_LIMIT:
-            yield f"Host memory was at {share:.0%} of its limit of {size(rank.host_memory.limit)}."
-    if rank.state in (catalog.FAILED, catalog.KILLED) and rank.stage not in (None, catalog.TRAINING):
+    used, limit = host_memory_used(rank.host_memory), rank.host_memory.limit
+    if rank.state == catalog.KILLED and used and limit and used / limit > thresholds.HOST_NEAR_LIMIT:
+        yield f"Host memory was at {used / limit:.0%} of its limit of {size(limit)}."
+    if has_failed(rank) and rank.stage not in (None, catalog.TRAINING):
         yield f"It was in the stage {rank.stage}."
 
 
@@ -83,6 +85,3 @@ def advice(rank: RankView, failure: Failure) -> str:
     if was_saving(rank):
         return SAVE_ADVICE
     return _ADVICE.get(failure.reason, "Start with that rank's traceback in the job's output.")
-
-
-SAVE_ADVICE = "Check the free space, the quota and the permissions of the checkpoint's folder."

@@ -8,7 +8,7 @@ from typing import Any
 from otel_train import catalog
 from otel_train.diagnosis.finding import Finding
 from otel_train.diagnosis.past import Past
-from otel_train.store.view import RankView
+from otel_train.store.view import HostMemory, RankView
 
 
 class Job:
@@ -42,6 +42,15 @@ class Job:
 
 def numbers(ranks: Iterable[RankView]) -> list[int]:
     return [rank.key.rank for rank in ranks]
+
+
+def has_failed(rank: RankView) -> bool:
+    return rank.state in (catalog.FAILED, catalog.KILLED)
+
+
+def host_memory_used(memory: HostMemory) -> float | None:
+    """Return the working set without its file cache, which the kernel drops before it kills anything."""
+    return None if memory.usage is None else memory.usage - (memory.active_cache or 0.0)
 
 
 def latest_step(ranks: Iterable[RankView]) -> float | None:

@@ -18,7 +18,6 @@ _KEPT_SECONDS = thresholds.DROP_PAST + thresholds.DROP_WINDOW + 2 * thresholds.M
 class Figures(NamedTuple):
     """The part of a view that is worth keeping."""
 
-    state: str
     started: float | None
     restarts: int
     failures: float
@@ -38,7 +37,7 @@ class Moment(NamedTuple):
 
 def figures_of(rank: RankView) -> Figures:
     return Figures(
-        *(rank.state, rank.started, rank.restarts, rank.failures, rank.stage, rank.progress.steps_recorded or 0.0),
+        *(rank.started, rank.restarts, rank.failures, rank.stage, rank.progress.steps_recorded or 0.0),
         *(rank.loss, rank.rates, rank.section_seconds, rank.gpus, rank.host_memory),
     )
 

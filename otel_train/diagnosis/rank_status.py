@@ -8,7 +8,7 @@ from typing import Any
 
 from otel_train import catalog
 from otel_train.diagnosis.finding import Finding
-from otel_train.diagnosis.standing import QUIET_SECONDS
+from otel_train.diagnosis.standing import counts_as_silent
 from otel_train.diagnosis.wording import at_place, where_of
 from otel_train.model import kinds
 from otel_train.model.text import error_text
@@ -25,7 +25,7 @@ def rank_status(rank: RankView, findings: Sequence[Finding] = ()) -> dict[str, A
     is_running = rank.state == catalog.RUNNING
     silence = max(rank.read_at - progress.last_time, 0.0) if is_running and progress.last_time else None
     stall = next((finding for finding in findings if finding.kind == kinds.STALL), None)
-    is_stuck = bool(stall and silence and silence >= min(QUIET_SECONDS, progress.stall_limit or math.inf))
+    is_stuck = bool(stall and silence and counts_as_silent(rank, silence))
     stalled_seconds = round(silence) if stall and silence and is_stuck and stall.reaches(kinds.WARNING) else None
     is_waiting = is_stuck and bool(rank.collectives.wait)
     stalled = (

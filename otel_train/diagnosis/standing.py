@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from otel_train import catalog
+from otel_train.diagnosis.job import has_failed
 from otel_train.model import thresholds
 from otel_train.model.causes import CONSEQUENCES
 from otel_train.model.places import Frame
@@ -50,6 +51,10 @@ class Standing(NamedTuple):
         return has_all_steps or bool(self.silence and (self.silence.has_left_loop or self.silence.is_exiting))
 
 
+def counts_as_silent(rank: RankView, seconds_without_progress: float) -> bool:
+    return seconds_without_progress >= min(QUIET_SECONDS, rank.progress.stall_limit or math.inf)
+
+
 def standing_of(rank: RankView, time: float) -> Standing:
     """A rank that a hang's timeout or cancellation has ended is judged by what it did until then."""
     silent_for = time - (rank.progress.last_time or time)
@@ -63,7 +68,7 @@ def standing_of(rank: RankView, time: float) -> Standing:
 
 
 def _activity(rank: RankView, time: float, silent_for: float, silence: Silence | None) -> str:
-    if rank.state in (catalog.FAILED, catalog.KILLED):
+    if has_failed(rank):
         return activity.WAITING if rank.last_failure and rank.last_failure.reason in CONSEQUENCES else DEAD
     last_alive = time if rank.state == catalog.RUNNING else rank.evidence.sigterm_time or rank.heartbeat
     is_frozen = min(last_alive, time) - rank.heartbeat > thresholds.STALE_HEARTBEAT
@@ -71,7 +76,7 @@ def _activity(rank: RankView, time: float, silent_for: float, silence: Silence |
         return GONE
     if is_frozen:
         return FROZEN
-    if silent_for < min(QUIET_SECONDS, rank.progress.stall_limit or math.inf):
+    if not counts_as_silent(rank, silent_for):
         return PROGRESSING
     doing = activity.activity_of(silence) if silence else activity.RESTING
     if doing == activity.RESTING and not silence and rank.collectives.wait:

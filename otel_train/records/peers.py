@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from otel_train import catalog
+from otel_train.diagnosis.job import has_failed
 from otel_train.diagnosis.ledger import Ledger
 from otel_train.diagnosis.standing import QUIET_SECONDS
 from otel_train.digests import digest
@@ -46,7 +47,7 @@ class Peers(NamedTuple):
         return abs(now - heard.written) < 2 * FRESH_SECONDS and not (is_last and self.leader_lacks_news(own))
 
     def leader_lacks_news(self, own: Sequence[RankView]) -> bool:
-        has_news = any(rank.state in (catalog.FAILED, catalog.KILLED) or rank.nonfinite.losses for rank in own)
+        has_news = any(has_failed(rank) or rank.nonfinite.losses for rank in own)
         heard = self.heard_by_leader
         return self.has_leader and has_news and (not heard or heard.signature != signature_of(own))
 

@@ -10,7 +10,7 @@ from otel_train.diagnosis import failure_text as text
 from otel_train.diagnosis.finding import RESTARTED, Finding
 from otel_train.diagnosis.holdup import find_holdup
 from otel_train.diagnosis.holdup_text import describe
-from otel_train.diagnosis.job import Job, latest_step, numbers
+from otel_train.diagnosis.job import Job, has_failed, latest_step, numbers
 from otel_train.diagnosis.wording import at_place, at_step, ranks_that, sentence, stack_lines, where_of
 from otel_train.model import kinds, thresholds
 from otel_train.model.causes import CONSEQUENCES, ROOT_CAUSES
@@ -36,12 +36,12 @@ def check(job: Job) -> Finding | None:
 
 def _latest_incident(job: Job) -> list[Failed]:
     """Return the failures of the last attempt that had any."""
-    failed = [(rank, rank.last_failure or Failure("exception")) for rank in job.ranks if _has_failed(rank)]
-    past = [(rank, rank.last_failure) for rank in job.ranks if rank.last_failure and not _has_failed(rank)]
+    failed = [(rank, rank.last_failure or Failure("exception")) for rank in job.ranks if has_failed(rank)]
+    past = [(rank, rank.last_failure) for rank in job.ranks if rank.last_failure and not has_failed(rank)]
     if not failed and not past:
         return []
     last_rank, _ = last = max([*failed, *past], key=_time)
-    if not _has_failed(last_rank):
+    if not has_failed(last_rank):
         return [pair for pair in (*failed, *past) if _time(pair) >= _time(last) - thresholds.FAILURE_SPREAD]
     began = last_rank.started or 0.0
     return [
@@ -52,13 +52,9 @@ def _latest_incident(job: Job) -> list[Failed]:
 
 
 def _restart_after(job: Job, failed: Sequence[Failed]) -> float | None:
-    last, attempt = max(map(_time, failed)), min(rank.restarts - (not _has_failed(rank)) for rank, _ in failed)
+    last, attempt = max(map(_time, failed)), min(rank.restarts - (not has_failed(rank)) for rank, _ in failed)
     starts = (rank.started for rank in job.ranks if rank.restarts > attempt and (rank.started or 0.0) >= last)
     return min(filter(None, starts), default=None)
-
-
-def _has_failed(rank: RankView) -> bool:
-    return rank.state in (catalog.FAILED, catalog.KILLED)
 
 
 def _time(failed: Failed) -> float:
@@ -80,7 +76,7 @@ def _of_own_failures(job: Job, own: Sequence[Failed], failed: Sequence[Failed]) 
     rank, failure = first[0]
     alike = [pair[0] for pair in first if _signature(*pair) == _signature(rank, failure)]
     is_tie = len(alike) < len(first)
-    step = latest_step(one for one, _ in first if _has_failed(one))
+    step = latest_step(one for one, _ in first if has_failed(one))
     where = None if is_tie else where_of(rank.evidence.failure_stack)
     if is_tie:
         cause = "ranks failed in different ways at the same moment, and we cannot tell which was first"
@@ -195,8 +191,8 @@ def _of_sigterm_alone(job: Job) -> Finding | None:
     if any(rank.state != catalog.TERMINATED for rank in job.ranks):
         return None
     # A cancelled job's ranks can get their signals some way apart, unless it is known that nobody cancelled it.
-    has_failed = any(rank.evidence.has_job_failed for rank in job.ranks)
-    first = _terminated_first(job, job.now, thresholds.SIGTERM_TIE if has_failed else thresholds.FAILURE_TIE)
+    has_job_failed = any(rank.evidence.has_job_failed for rank in job.ranks)
+    first = _terminated_first(job, job.now, thresholds.SIGTERM_TIE if has_job_failed else thresholds.FAILURE_TIE)
     if not first or not all(rank.evidence.sigterm_time for rank in job.ranks):
         return None
     return _of_sigterm(job, first, ("The other ranks were terminated after that.",))
@@ -221,7 +217,7 @@ def _of_sigterm(job: Job, terminated: Sequence[RankView], evidence: tuple[str, .
 
 
 def _of_command(job: Job) -> Finding | None:
-    if not job.command or not _has_failed(job.command) or not (failure := job.command.last_failure):
+    if not job.command or not has_failed(job.command) or not (failure := job.command.last_failure):
         return None
     time = failure.time or job.command.heartbeat
     restart = min((start for rank in job.ranks if (start := rank.started or 0.0) > time), default=None)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from otel_train.diagnosis.finding import Finding
-from otel_train.diagnosis.job import Job
+from otel_train.diagnosis.job import Job, host_memory_used
 from otel_train.diagnosis.past import Figures, figures_of
 from otel_train.diagnosis.wording import at_step, duration, size
 from otel_train.model import kinds, thresholds
@@ -29,7 +29,7 @@ def check_gpus(job: Job) -> Finding | None:
     risks = [risk for rank in job.running for gpu in rank.gpus for risk in _gpu_risks(job, rank, gpu)]
     if not risks:
         return None
-    worst = max(risks, key=lambda risk: (kinds.SEVERITIES.index(risk.severity), risk.share))
+    worst = _worst(risks)
     at_risk = list({risk.rank.key: risk.rank for risk in risks}.values())
     return job.finding(
         kinds.GPU_MEMORY,
@@ -47,7 +47,7 @@ def check_host(job: Job) -> Finding | None:
     risks = [risk for rank in job.running for risk in _host_risks(job, rank)]
     if not risks:
         return None
-    worst = max(risks, key=lambda risk: (kinds.SEVERITIES.index(risk.severity), risk.share))
+    worst = _worst(risks)
     # Ranks share a cgroup, so only their own processes can show which of them grows.
     growth = {risk.rank.key.rank: _growth(job, risk.rank, lambda one: one.host_memory.resident) for risk in risks}
     total = _growth(job, worst.rank, _host_used)
@@ -63,6 +63,10 @@ def check_host(job: Job) -> Finding | None:
         advice="Look for lists that grow with each step, or use fewer data workers.",
         step=worst.rank.progress.step,
     )
+
+
+def _worst(risks: Sequence[_Risk]) -> _Risk:
+    return max(risks, key=lambda risk: (kinds.SEVERITIES.index(risk.severity), risk.share))
 
 
 def _gpu_risks(job: Job, rank: RankView, gpu: Gpu) -> Iterator[_Risk]:
@@ -95,7 +99,7 @@ def _gpu_risks(job: Job, rank: RankView, gpu: Gpu) -> Iterator[_Risk]:
 
 
 def _host_risks(job: Job, rank: RankView) -> Iterator[_Risk]:
-    used, limit = _host_used(figures_of(rank)), rank.host_memory.limit
+    used, limit = host_memory_used(rank.host_memory), rank.host_memory.limit
     if used is None or not limit:
         return
     share = used / limit
@@ -133,9 +137,7 @@ def _of_gpu(number: str | None, field: str, figures: Figures) -> float | None:
 
 
 def _host_used(figures: Figures) -> float | None:
-    """The working set without its file cache, which the kernel drops before it kills anything."""
-    memory = figures.host_memory
-    return None if memory.usage is None else memory.usage - (memory.active_cache or 0.0)
+    return host_memory_used(figures.host_memory)
 
 
 def _then(job: Job, rank: RankView, reading: _Reading, seconds_ago: float) -> float | None:
