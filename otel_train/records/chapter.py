@@ -56,7 +56,6 @@ class Chapter:
         self._directory = directory
         self._ranks: dict[int, RankCurves] = {}
         self._values: dict[str, int] = {}
-        self._incidents: set[tuple[Any, ...]] = set()
 
     @property
     def is_running(self) -> bool:
@@ -101,8 +100,8 @@ class Chapter:
 
     def note(self, verdict: Verdict) -> None:
         findings = [entry.finding for entry in verdict.ledger.entries]
-        incidents = {(*one.identity, one.severity, one.ranks, one.ended is None, one.reaches()) for one in findings}
-        if any(is_open and warns for *_, is_open, warns in incidents - self._incidents):
+        incidents, earlier = _incidents(verdict.ledger), _incidents(self.head.ledger)
+        if any(is_open and warns for *_, is_open, warns in incidents - earlier):
             for rank in self._ranks.values():
                 rank.keep_latest()
         if verdict.held_back is None:
@@ -110,8 +109,7 @@ class Chapter:
             untold = tuple(sorted(set(map(label_of, findings)) - told))
         else:
             untold = tuple(sorted(label_of(one) for one in findings if one.identity in verdict.held_back))
-        self.news += incidents != self._incidents or untold != self.head.untold
-        self._incidents = incidents
+        self.news += incidents != earlier or untold != self.head.untold
         # A node that hears it has been judged may end, so by then its trouble must have been told.
         heard = self.head.heard if untold else verdict.heard
         self.head = self.head._replace(ledger=verdict.ledger, heard=heard, untold=untold)
@@ -127,6 +125,12 @@ class Chapter:
                 return
             self._ranks[number] = RankCurves(self.spans)
         self._ranks[number].extend(snapshot, rank, self._values)
+
+
+def _incidents(ledger: Ledger) -> set[tuple[Any, ...]]:
+    """Return, for each finding, the facts whose change must be written at once. Its wording is not among them."""
+    findings = (entry.finding for entry in ledger.entries)
+    return {(*one.identity, one.severity, one.ranks, one.ended is None, one.reaches()) for one in findings}
 
 
 def _as_text(words: Sequence[str]) -> str | None:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from otel_train import catalog
 from otel_train.records import format
 from otel_train.records.format import Point, Stretch
 from otel_train.store import strict_json
@@ -49,14 +50,14 @@ def line_of(pieces: Pieces) -> list[Point]:
         for stretches in pieces.values()
     ]
     points, watched_until = [], None
-    for own in sorted((sorted(own, key=_order) for own in chapters if own), key=lambda own: own[0].time):
+    for own in sorted((sorted(own, key=Point.order) for own in chapters if own), key=lambda own: own[0].time):
         if watched_until and own[0].time - watched_until.time > _UNWATCHED_SECONDS:
             points.append(watched_until._replace(value=None))
         points += own
-        watched_until = max(own[-1], watched_until or own[-1], key=_order)
+        watched_until = max(own[-1], watched_until or own[-1], key=Point.order)
     line: list[Point] = []
     seen: dict[tuple[float | None, object], float] = {}
-    for point in sorted(points, key=_order):
+    for point in sorted(points, key=Point.order):
         # NaN is the one value that differs from itself.
         same = (point.step, point.value if point.value == point.value else "NaN")
         if point.time - seen.get(same, -math.inf) >= _SAME_MOMENT:
@@ -128,12 +129,8 @@ def _columns(names: Sequence[str], rows: Sequence[tuple[float | None, ...]]) -> 
 
 def _title_of_value(name: str) -> str:
     phase, _, own = name.removeprefix(format.VALUE_PREFIX).partition(":")
-    return own if phase == "train" else f"{own} ({phase})"
+    return own if phase == catalog.TRAIN else f"{own} ({phase})"
 
 
 def _is_nonfinite(point: Point) -> bool:
     return point.value is not None and not math.isfinite(point.value)
-
-
-def _order(point: Point) -> tuple[float, float, bool]:
-    return point.time, point.step or 0.0, point.value is None

@@ -13,6 +13,7 @@ from otel_train.records import format
 from otel_train.records.format import CHAPTER_FILE, Head, UnreadableError
 
 _OFF = "off"
+_STATE_HOME, _OUR_FOLDER = "~/.local/state", "otel-train"
 # So much of a record's id is shown, and is enough to name it.
 SHORT_ID = 8
 
@@ -22,14 +23,14 @@ def records_path(given: str | None, *, has_default: bool = True) -> str | None:
     if given:
         return None if given.lower() == _OFF else os.path.abspath(os.path.expanduser(given))
     state = settings.variable("XDG_STATE_HOME") or ""
-    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
+    state = state if os.path.isabs(state) else os.path.expanduser(_STATE_HOME)
     # A user without a home is left with the tilde.
-    return os.path.join(state, "otel-train") if has_default and os.path.isabs(state) else None
+    return os.path.join(state, _OUR_FOLDER) if has_default and os.path.isabs(state) else None
 
 
-def report_command(records: str, ids: Sequence[str] = ()) -> str:
+def report_command(records: str, ids: Sequence[str]) -> str:
     """Return the command that prints these records, also in a shell that lacks this one's variables."""
-    usual = os.path.expanduser("~/.local/state/otel-train")
+    usual = os.path.join(os.path.expanduser(_STATE_HOME), _OUR_FOLDER)
     folder = (
         () if records == usual == records_path(settings.variable(settings.RECORDS_VARIABLE)) else ("--records", records)
     )

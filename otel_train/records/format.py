@@ -43,6 +43,10 @@ class Point(NamedTuple):
     step: float | None
     value: float | None
 
+    def order(self) -> tuple[float, float, bool]:
+        """Return the key that sorts points by time. A break follows the point whose time it has."""
+        return self.time, self.step or 0.0, self.value is None
+
 
 class Stretch(NamedTuple):
     """Some points of one curve, as columns, since those compress better."""

@@ -58,12 +58,12 @@ class ChapterFiles:
 def stretch_of(key: CurveKey, points: Iterable[Point]) -> Stretch:
     """Return the points once each and in order of time, with no more digits than a 32-bit float has."""
     rounded = (
-        (round(time, 4), step, value if value is None or not math.isfinite(value) else float(f"{value:.8g}"))
+        Point(round(time, 4), step, value if value is None or not math.isfinite(value) else float(f"{value:.8g}"))
         for time, step, value in points
     )
-    # `repr` makes one NaN equal to another. A break follows the point whose time it has.
-    distinct = {(time, step, repr(value)): (time, step, value) for time, step, value in rounded}.values()
-    ordered = sorted(distinct, key=lambda point: (point[0], point[1] or 0.0, point[2] is None))
+    # `repr` makes one NaN equal to another.
+    distinct = {(point.time, point.step, repr(point.value)): point for point in rounded}
+    ordered = sorted(distinct.values(), key=Point.order)
     return Stretch(*key, *(zip(*ordered, strict=True) if ordered else ((), (), ())))
 
 
