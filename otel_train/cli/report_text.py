@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from otel_train.cli.status_table import SEVERITY_STYLES, new_console, plain_text, rank_table
+from otel_train.cli.status_table import figure, headline, new_console, plain_text, rank_table
 from otel_train.diagnosis.finding import Finding
 from otel_train.diagnosis.wording import lines_of, listed, shares, size
 from otel_train.records.folder import SHORT_ID
@@ -35,7 +35,7 @@ def show_runs(summaries: Sequence[Mapping[str, Any]], folder: str) -> None:
         table.add_row(
             *map(plain_text, (run["id"][:SHORT_ID], run["run"], _moment(run["began"])[:-3], _length(run))),
             plain_text(run["outcome"], _OUTCOME_STYLES.get(run["outcome"], "")),
-            plain_text(_figure(run["step"], ",.0f")),
+            plain_text(figure(run["step"], ",.0f")),
             plain_text(finding["summary"].removeprefix(f"{run['run']} ") if finding else ""),
         )
     new_console().print(table if summaries else plain_text(f"No run is recorded in {folder}."))
@@ -79,7 +79,7 @@ def _parts(run: Mapping[str, Any]) -> Iterator[RenderableType]:
 
 def _finding(finding: Finding) -> Iterator[Text]:
     summary, *details = lines_of(finding)
-    yield Text.assemble((f"{finding.severity}: ", SEVERITY_STYLES[finding.severity]), (summary, "bold"))
+    yield headline(finding.severity, summary)
     ending = "" if finding.ended is None else f" It ended at {_moment(finding.ended)}, as {finding.outcome}."
     yield from map(plain_text, (f"  It began at {_moment(finding.since)}.{ending}", *details))
     for whose, frames in finding.stacks.items():
@@ -98,15 +98,11 @@ def _curves(curves: Sequence[Mapping[str, Any]]) -> Table:
         columns = (band["low"], band["high"]) if band else lines
         finite = [value for column in columns for value in column if isinstance(value, (int, float))]
         figures = (course[0], course[-1], min(finite, default=None), max(finite, default=None))
-        texts = [size(one) if one and curve["unit"] == "bytes" else _figure(one, ".4g") for one in figures]
+        texts = [size(one) if one and curve["unit"] == "bytes" else figure(one, ".4g") for one in figures]
         first = next((mark["step"] for mark in curve["nonfinite"] if mark["step"] is not None), None)
         note = "" if first is None else f"first not finite at step {first:,.0f}"
         table.add_row(*map(plain_text, (curve["title"], *texts)), plain_text(note, "bold red"))
     return table
-
-
-def _figure(value: float | str | None, style: str) -> str:
-    return format(value, style) if isinstance(value, (int, float)) else value or ""
 
 
 def _moment(time: float) -> str:

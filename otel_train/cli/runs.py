@@ -10,7 +10,7 @@ import click
 
 from otel_train.cli import options
 from otel_train.model.text import for_terminal
-from otel_train.records.folder import RecordFolder, records_path
+from otel_train.records.folder import SHORT_ID, RecordFolder, records_path
 from otel_train.records.pruning import stored_records
 from otel_train.records.report import Record, account_of, read_record, read_stretches, report_of, summary_of
 
@@ -57,7 +57,7 @@ def report(names: tuple[str, ...], as_json: bool, html: IO[str] | None, records:
         try:
             chapters = read_stretches(RecordFolder(folder, record.id), record)
         except OSError as error:
-            raise click.ClickException(f"Cannot read {error.filename}: {error.strerror}.") from error
+            raise _cannot_read(error) from error
         accounts.append(account_of(record, chapters))
     document = report_of(accounts, time.time())
     if html:
@@ -78,14 +78,18 @@ def _read_all(folder: str, names: tuple[str, ...] = ()) -> list[Record]:
     """Return the records, the newest first. If all `names` are ids, only those are read."""
     try:
         ids = [one.id for one in stored_records(folder)]
-        by_id = [[one for one in ids if _is_prefix(name, one) and len(name) >= 8] for name in names]
+        by_id = [[one for one in ids if _is_prefix(name, one) and len(name) >= SHORT_ID] for name in names]
         ids = sorted({one for matches in by_id for one in matches}) if by_id and all(by_id) else ids
         found = [read_record(RecordFolder(folder, one), time.time()) for one in ids]
     except FileNotFoundError:
         return []
     except OSError as error:
-        raise click.ClickException(f"Cannot read {error.filename}: {error.strerror}.") from error
+        raise _cannot_read(error) from error
     return sorted(found, key=_last_start, reverse=True)
+
+
+def _cannot_read(error: OSError) -> click.ClickException:
+    return click.ClickException(f"Cannot read {error.filename}: {error.strerror}.")
 
 
 def _last_start(record: Record) -> float:

@@ -19,7 +19,7 @@ from otel_train.model.text import for_terminal
 from otel_train.store import strict_json
 
 _STATE_STYLES = {catalog.RUNNING: "green", catalog.FAILED: "bold red", catalog.KILLED: "bold red"}
-SEVERITY_STYLES = {kinds.NOTICE: "cyan", kinds.WARNING: "yellow", kinds.CRITICAL: "bold red"}
+_SEVERITY_STYLES = {kinds.NOTICE: "cyan", kinds.WARNING: "yellow", kinds.CRITICAL: "bold red"}
 _LEFT = ("State", "Stage")
 _HEADERS = ("Rank", *_LEFT, "Step", "Done", "ETA", "Loss", "Throughput", "Memory", "Last step")
 _WIDTH_WHEN_PIPED = 300
@@ -38,6 +38,10 @@ def rank_table(ranks: Iterable[dict[str, Any]]) -> Table:
     for rank in ranks:
         table.add_row(*_cells(rank))
     return table
+
+
+def headline(severity: str, summary: str) -> Text:
+    return Text.assemble((f"{severity}: ", _SEVERITY_STYLES[severity]), (summary, "bold"))
 
 
 def show_tables(updates: Iterable[dict[str, Any]], directory: str, *, in_place: bool) -> None:
@@ -73,7 +77,7 @@ def _finding(finding: Finding, now: float) -> Iterator[Text]:
     """A finding that is over gets one line, and none if it was only a pause."""
     summary, *details = lines_of(finding)
     if finding.ended is None:
-        yield Text.assemble((f"{finding.severity}: ", SEVERITY_STYLES[finding.severity]), (summary, "bold"))
+        yield headline(finding.severity, summary)
         yield from map(Text, (*details, ""))
     elif not finding.was_only_a_pause:
         yield Text(f"ended {duration(max(now - finding.ended, 1))} ago, as {finding.outcome}: {summary}\n", "dim")
@@ -85,10 +89,10 @@ def _cells(rank: dict[str, Any]) -> list[Text]:
         plain_text("command" if rank["rank"] == catalog.COMMAND_RANK else str(rank["rank"])),
         plain_text("waiting" if rank["waiting"] else rank["state"], _STATE_STYLES.get(rank["state"], "")),
         plain_text(rank["stage"] or ""),
-        plain_text(_number(rank["step"], ".0f")),
-        plain_text(_number(rank["progress"], ".0%")),
+        plain_text(figure(rank["step"], ".0f")),
+        plain_text(figure(rank["progress"], ".0%")),
         plain_text(str(datetime.timedelta(seconds=round(eta))) if running and _is_number(eta) and eta < 1e9 else ""),
-        plain_text(_number(loss, ".4g"), "bold red" if isinstance(loss, str) else ""),
+        plain_text(figure(loss, ".4g"), "bold red" if isinstance(loss, str) else ""),
         plain_text(_throughput(rank) if running else ""),
         plain_text(_memory(rank)),
         plain_text("" if rank["silent_seconds"] is None else f"{duration(max(rank['silent_seconds'], 0.001))} ago"),
@@ -114,7 +118,8 @@ def _is_number(value: object) -> bool:
     return isinstance(value, (int, float))
 
 
-def _number(value: float | str | None, style: str) -> str:
+def figure(value: float | str | None, style: str) -> str:
+    """Format a number of strict JSON, which may also be unknown, or a word such as "NaN"."""
     return format(value, style) if _is_number(value) else str(value or "")
 
 
