@@ -17,7 +17,7 @@ from otel_train.store.formulas import Buckets
 from otel_train.store.scanner import Scan, Scanner
 from otel_train.version import __version__
 
-_SCOPE = InstrumentationScope("otel_train", __version__)
+SCOPE = InstrumentationScope("otel_train", __version__)
 _STARTED = time.time()
 _CUMULATIVE = otel.AggregationTemporality.CUMULATIVE
 
@@ -64,7 +64,7 @@ def to_otel(scan: Scan) -> list[otel.ScopeMetrics]:
         rank_labels, since = rank.attempt.key.labels, rank.attempt.counting_since
         for (name, labels), sample in rank.samples.items():
             families.add(rank.metrics[name], {**rank_labels, **dict(labels)}, sample, since)
-    return [otel.ScopeMetrics(_SCOPE, families.metrics(), "")]
+    return [otel.ScopeMetrics(SCOPE, families.metrics(), "")]
 
 
 class _Families:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 CPU_SHARE = 0.05
-READ_WHOLE = 1 << 18
+KEPT_WHOLE = 1 << 18
 # Unused time is saved up to this much. Half of it is kept for the search for results in a flood.
 _MOST_SECONDS = 0.2
 _SLICE = 1 << 12
@@ -54,7 +54,7 @@ class Backlog:
     def add(self, piece: Piece) -> None:
         self._newest.append(piece)
         self._newest_bytes += len(piece.data)
-        while self._newest_bytes > READ_WHOLE:
+        while self._newest_bytes > KEPT_WHOLE:
             oldest = self._take_oldest(len(self._newest[0].data))
             self._cut.add(oldest.stream)
             if self._budget.left() > 0:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from otel_train.launcher.backlog import READ_WHOLE, Backlog, Budget, Piece
+from otel_train.launcher.backlog import KEPT_WHOLE, Backlog, Budget, Piece
 from otel_train.launcher.output import Output
 from otel_train.launcher.parser import ERRORS, OutputParser
 from otel_train.launcher.ranks import LaunchedRanks
@@ -33,7 +33,7 @@ class Reading:
     def read(self) -> None:
         """Read the next pieces, or wait a moment for them."""
         if not self.transcript and self._budget.left() <= 0:
-            self._after_gap.update(self._output.skip_all_but(READ_WHOLE - CHUNK))
+            self._after_gap.update(self._output.skip_all_but(KEPT_WHOLE - CHUNK))
         began = time.time()
         pieces = self._output.read()
         written = self._caught_up_at, time.time()

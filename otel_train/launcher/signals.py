@@ -72,7 +72,7 @@ class Forwarder:
             return
         if any(number == signal.SIGCONT for number, _ in ours):
             # A SIGSTOP for the whole group has stopped the relay too.
-            _send(self._relay, signal.SIGCONT)
+            send(self._relay, signal.SIGCONT)
         twins = self._collect(ours)
         if _without(ours, twins):
             time.sleep(_TWIN_SECONDS)
@@ -80,10 +80,10 @@ class Forwarder:
         # What the job sends to its parent is meant for ours. That is 0 if it is outside our PID namespace.
         for_parent = [one for one in _without(ours, twins) if one[1] == job]
         for number, _ in for_parent if os.getppid() else ():
-            _send(os.getppid(), number)
+            send(os.getppid(), number)
         ours = [one for one in ours if one not in for_parent]
         for number, _ in () if has_ended else _without(ours, twins if _is_in_our_group(job) else []):
-            _send(job, number)
+            send(job, number)
         for number, _ in ours:
             self.was_asked_to_stop |= number in ASKING_TO_STOP
             if number in (*_SUSPENDING, signal.SIGCONT):
@@ -142,6 +142,6 @@ def _is_in_our_group(job: int) -> bool:
         return False
 
 
-def _send(process: int, number: int) -> None:
+def send(process: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(process, number)

@@ -9,6 +9,7 @@ import time
 from typing import NamedTuple
 
 from otel_train import settings
+from otel_train.launcher.signals import send
 from otel_train.store import presence
 from otel_train.store.directory import StateDirectory
 
@@ -58,14 +59,14 @@ class Stopper:
         for process, status in members.items():
             if must_kill:
                 self.has_killed = True
-                _send(process, signal.SIGKILL)
+                send(process.pid, signal.SIGKILL)
                 continue
             # A parent such as torchrun passes SIGTERM on, and a second one could cut a last save short.
             if status.parent not in pids and process not in self._terminated:
                 self._terminated.add(process)
-                _send(process, signal.SIGTERM)
+                send(process.pid, signal.SIGTERM)
             if status.is_stopped:
-                _send(process, signal.SIGCONT)
+                send(process.pid, signal.SIGCONT)
 
     def _find_members(self) -> dict[_Process, _Status]:
         living = _living()
@@ -104,8 +105,3 @@ def _living() -> dict[_Process, _Status]:
             if state not in b"ZX" or threads > 1:
                 living[_Process(int(name), started)] = _Status(parent, state == b"T")
     return living
-
-
-def _send(process: _Process, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(process.pid, number)

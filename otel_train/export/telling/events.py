@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.sdk.resources import Resource
 
 from otel_train.export.otlp import LOGS, OtlpSetupError, otlp_protocol, otlp_setting, setting_up_otlp
+from otel_train.export.producer import SCOPE
 from otel_train.export.telling.changes import ENDED, OPENED, Change
 from otel_train.export.telling.outbox import DeliveryError
 from otel_train.model.kinds import CRITICAL, NOTICE, WARNING
 from otel_train.model.text import as_label
-from otel_train.version import __version__
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.logs import ReadableLogRecord
@@ -94,7 +94,6 @@ class LogEvents:
 def _record(change: Change, resource: Resource) -> ReadableLogRecord:
     from opentelemetry.logs import LogRecord, SeverityNumber
     from opentelemetry.sdk.logs import ReadableLogRecord
-    from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
     finding = change.finding
     fields = finding.to_json()
@@ -111,7 +110,7 @@ def _record(change: Change, resource: Resource) -> ReadableLogRecord:
         attributes=_encodable(attributes),
         event_name=EVENT_NAME,
     )
-    return ReadableLogRecord(record, resource, InstrumentationScope("otel_train", __version__))
+    return ReadableLogRecord(record, resource, SCOPE)
 
 
 def _encodable(field: Any) -> Any:
