@@ -236,6 +236,8 @@ class Life:
             is_provisional |= self.ending == COMPLETED and exits.is_last_under_launcher(self)
             if not is_provisional:
                 exits.remove(self)
+            if self.heartbeat:
+                self.heartbeat.join()
         return late_error
 
     def close_for_user_run(self) -> None:

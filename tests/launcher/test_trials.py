@@ -111,7 +111,6 @@ def test_accelerate_gives_a_short_windows_own_loss_and_each_ranks_own_batches(pr
                 accelerator.backward(model(batch["input_ids"]).mean() * 0 + 4)
                 optimizer.step()
                 optimizer.zero_grad()
-        time.sleep(1)  # A process can abort if it exits while a thread of gloo still holds its last collective.
         accelerator.end_training()
     """
     processes.launch(script, ranks=2).finish()

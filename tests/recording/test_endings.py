@@ -343,6 +343,27 @@ def test_os_exit_waits_neither_for_the_device_nor_for_a_thread_that_is_stuck(pro
     assert (metrics.state(run="free"), metrics.value("training_first_nonfinite_step")) == ("complete", 1)
 
 
+def test_a_process_does_not_abort_if_it_ends_while_a_probe_is_inside_torch(processes):
+    job = processes.python("""
+        import contextlib, datetime, threading, torch.distributed
+        is_inside = threading.Event()
+        class SlowProbe:
+            labels = {"probe": "slow"}
+            def read(self):
+                is_inside.set()
+                with contextlib.suppress(RuntimeError):
+                    torch.distributed.HashStore().wait(["key"], datetime.timedelta(seconds=0.15))
+                yield from ()
+        run = Run()
+        run._session.life.probes.add(SlowProbe())
+        is_inside.wait()
+    """)
+
+    job.finish()
+
+    assert job.log == ""
+
+
 def test_a_dropped_run_stays_open_until_the_next_and_then_frees_its_threads_and_files(processes, scrape):
     job = processes.paused("""
         import threading

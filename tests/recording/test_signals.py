@@ -140,8 +140,7 @@ def test_a_closed_run_leaves_the_process_as_it_was(script, before, close):
     ("handle", "status", "output"),
     [
         ("signal.signal(number, lambda *_: print('handled'))", 0, "handled"),
-        # A dump of all threads can crash CPython if one of them, such as the closed run's, is just ending.
-        ("faulthandler.register(number, sys.stdout, all_threads=False)", 0, "most recent call first"),
+        ("faulthandler.register(number, sys.stdout)", 0, "most recent call first"),
         ("signal.signal(number, signal.SIG_IGN)", 0, ""),
         ("libc.signal(number, libc._exit)", None, ""),
     ],

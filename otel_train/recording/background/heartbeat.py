@@ -19,6 +19,8 @@ from otel_train.recording.silence.watch import SilenceWatch
 from otel_train.store.layout import HEARTBEAT
 
 HEARTBEAT_SECONDS = 1.0
+# How long the end waits for each thread. They need a millisecond, unless a driver or a file system hangs.
+_JOIN_SECONDS = 1.0
 
 
 class Heartbeat:
@@ -42,15 +44,24 @@ class Heartbeat:
         self._warnings = warnings
         self._training_thread = training_thread
         self._stopped = threading.Event()
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         self.beat()
-        threads.start("heartbeat", self._keep_beating)
+        self._thread = threads.start("heartbeat", self._keep_beating)
 
     def stop(self) -> None:
         self._stopped.set()
         self._probes.stop()
         self._silence.close()
+
+    def join(self) -> None:
+        """Wait for the stopped threads to end. Call this without the rank's lock.
+
+        If the interpreter exits while one of them is inside torch's C++ code, the process aborts.
+        """
+        threads.join(self._thread, _JOIN_SECONDS)
+        self._probes.join(_JOIN_SECONDS)
 
     def beat(self) -> None:
         # Only stores happen under the lock, as a rule: the training thread may be waiting for it.

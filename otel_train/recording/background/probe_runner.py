@@ -97,6 +97,9 @@ class ProbeRunner:
         self._stopped = True
         self._wake.set()
 
+    def join(self, patience: float) -> None:
+        threads.join(self._worker, patience)
+
     def total(self, metric: Metric) -> float | None:
         """The sum of a gauge's latest readings over this rank's devices."""
         stored = (
@@ -117,7 +120,7 @@ class ProbeRunner:
             for task in [task for task in self._tasks if task.in_background]:
                 self._working_on = (task, self._monotonic())
                 self.run(task)
-                if self._worker is not threading.current_thread():
+                if self._stopped or self._worker is not threading.current_thread():
                     return
                 self._working_on = None
             if done:

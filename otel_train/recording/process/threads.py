@@ -22,8 +22,16 @@ _BLOCKED = [int(number) for number in signal.valid_signals() if number not in _L
 _set_mask = sys.modules["_signal"].pthread_sigmask
 
 
-def start(name: str, work: Callable[[], object]) -> None:
-    with_signals_blocked(threading.Thread(target=work, name=f"otel-train-{name}", daemon=True).start)
+def start(name: str, work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, name=f"otel-train-{name}", daemon=True)
+    with_signals_blocked(thread.start)
+    return thread
+
+
+def join(thread: threading.Thread | None, patience: float) -> None:
+    # A finalizer or a log handler of the script's can close a run on one of our threads.
+    if thread and thread.is_alive() and thread is not threading.current_thread():
+        thread.join(patience)
 
 
 def with_signals_blocked(start_thread: Callable[[], object]) -> None:
