@@ -12,6 +12,7 @@ from otel_train.logs.cursor import Cursor, open_log
 from otel_train.logs.formats.custom import CustomFormat
 from otel_train.logs.jobs import Jobs
 from otel_train.logs.origins import origin_of
+from otel_train.logs.ranks.job import MAX_RANKS
 from otel_train.logs.readers.lines import encoding_of
 from otel_train.logs.readers.reader import Context, Reader
 from otel_train.logs.record import LogError, Record
@@ -226,6 +227,8 @@ class Stream:
             record.time = self.written if state.get("dated") else None
         job = self._jobs.add(record, self.origin, self._now)
         job.has_closing_line |= self._has_closing_line or state.get("kind") == readers.PROGRESS
+        if len(job.ranks) >= MAX_RANKS and (record.rank or self.origin.rank or 0) not in job.ranks:
+            self.warn(f"The run {job.name} has over {MAX_RANKS} ranks. Further ones show only with a failure or a NaN.")
 
     def _finish_backlog(self) -> None:
         if self.state.pop("backlog", False) and (job := self._jobs.of(self.origin)):

@@ -187,3 +187,14 @@ SKIPPED = "The grad norm is nan. Skipping updating the model.\n"
 )
 def test_the_streak_of_bad_gradients_is_in_steps(dump, text, steps):
     assert dump(text).value("training_nonfinite_gradients_streak") == steps
+
+
+def test_past_the_limit_on_ranks_a_nan_and_a_failure_still_show(dump, caplog):
+    steps = "".join(f"[rank{rank}]: step=1 loss={'nan' if rank == 1050 else 2.0}\n" for rank in range(1100))
+
+    metrics = dump(steps + "[rank1090]: torch.OutOfMemoryError: CUDA out of memory.\n")
+
+    assert len(metrics.select("training_rank_info")) == 1026
+    assert metrics.value("training_nonfinite_losses_total", rank="1050", phase="train") == 1
+    assert failures(metrics) == [(1090, "oom", 1)]
+    assert caplog.text.count("has over 1024 ranks") == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,8 @@ from otel_train.logs.record import Record
 from otel_train.model import roles as role
 
 MAX_RANKS = 1024
+# This many more ranks are taken if they have a failure or a NaN, so that neither is missed in a large job.
+_MAX_TROUBLED_RANKS = 64
 # How long an error waits for its launcher's account, and for lines that show that training goes on.
 SETTLE_SECONDS = 3.0
 
@@ -41,7 +44,7 @@ class Job:
         elif record.aside and stated is None and (record.stage or record.ends_epoch):
             for rank in self.ranks.values():
                 rank.add(record, origin.source, now)
-        elif speaker := self.ranks.get(stated or 0) or (None if record.aside else self._new_rank(stated or 0)):
+        elif speaker := self.ranks.get(stated or 0) or (None if record.aside else self._new_rank(stated or 0, record)):
             speaker.add(record, origin.source, now)
 
     def settle(self, now: float, *, final: bool = False) -> bool:
@@ -66,8 +69,10 @@ class Job:
     def _states(self) -> list[tuple[str, bool]]:
         return [(rank.life.state, bool(rank.life.suspicion)) for rank in self.ranks.values()]
 
-    def _new_rank(self, number: int) -> LoggedRank | None:
-        return self.ranks.setdefault(number, LoggedRank()) if len(self.ranks) < MAX_RANKS else None
+    def _new_rank(self, number: int, record: Record) -> LoggedRank | None:
+        is_troubled = record.ending or not math.isfinite(record.numbers.get(role.LOSS, record.loss_parts or 0.0))
+        limit = MAX_RANKS + (_MAX_TROUBLED_RANKS if is_troubled else 0)
+        return self.ranks.setdefault(number, LoggedRank()) if len(self.ranks) < limit else None
 
     def _add_ending(self, record: Record, stated: int | None, source: str, now: float) -> None:
         assert record.ending
@@ -89,7 +94,7 @@ class Job:
             return
         guess = self._take_guess() if stated is not None and record.from_launcher else None
         number = min(self.ranks, default=0) if stated is None else stated
-        rank = self.ranks.get(number) or self._new_rank(number)
+        rank = self.ranks.get(number) or self._new_rank(number, record)
         if rank is None or rank.life.has_failed or rank.life.state == catalog.TERMINATED:
             return
         if guess:
