@@ -55,6 +55,10 @@ def sdk_disabled() -> bool:
     return (variable("OTEL_SDK_DISABLED") or "").lower() == "true"
 
 
+def scheduler_job_id() -> str | None:
+    return next(filter(None, map(variable, ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))), None)
+
+
 def injecting_python() -> str | None:
     """The Python that ran `otel-train inject`, if this process has started from such a copy."""
     return getattr(sys.modules.get("_otel_train_imports"), "injecting_python", None)

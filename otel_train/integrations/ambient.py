@@ -9,7 +9,7 @@ import time
 
 from otel_train import settings
 from otel_train.model.endings import COMPLETED
-from otel_train.model.warnings import suppress_ours
+from otel_train.model.processes import process_status
 from otel_train.recording.identity import launchers
 from otel_train.recording.process import exits
 from otel_train.recording.run import Run, session_of
@@ -104,9 +104,7 @@ class _Ambient:
         first = session_of(self.run).life.requested_key if self.run else None
         self._is_opening = True
         try:
-            # A launcher starts the exporter itself.
-            serve = False if settings.variable(settings.LAUNCH_VARIABLE) else None
-            run = Run(first and first.run, run_id=run_id, rank=first and first.rank, serve=serve)
+            run = new_run(first and first.run, run_id, first and first.rank)
         finally:
             self._is_opening = False
             exits.before_next_run(self._close_for_user_run)
@@ -121,14 +119,17 @@ class _Ambient:
                 session_of(run).close_for_user_run()
 
 
+def new_run(name: str | None = None, run_id: str | None = None, rank: int | None = None) -> Run:
+    """Make a run that the script has not asked for. Under a launcher, it leaves starting the exporter to that."""
+    return Run(name, run_id=run_id, rank=rank, serve=False if settings.variable(settings.LAUNCH_VARIABLE) else None)
+
+
 def _seconds_of_start_up() -> float:
     """Return the process's age. A notebook's kernel or a worker of Ray may have waited for hours, so theirs is 0."""
     if hasattr(sys, "ps1") or "ipykernel" in sys.modules or "ray._private.worker" in sys.modules:
         return 0.0
-    with suppress_ours(OSError, ValueError, IndexError), open("/proc/self/stat", "rb") as file:
-        ticks = int(file.read().rpartition(b")")[2].split()[19])
-        return max(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 0.0)
-    return 0.0
+    status = process_status("self")
+    return max(time.clock_gettime(time.CLOCK_BOOTTIME) - status.started, 0.0) if status else 0.0
 
 
 def _run_id_before_exec() -> str | None:

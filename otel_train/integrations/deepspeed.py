@@ -11,6 +11,8 @@ from otel_train import catalog
 from otel_train.integrations.ambient import ambient
 from otel_train.integrations.loss_parts import LossParts
 from otel_train.integrations.pytorch import hooks
+from otel_train.integrations.pytorch.trials import loss_name
+from otel_train.integrations.pytorch.updates import training_rate
 from otel_train.recording.process import exits, registry
 from otel_train.recording.process.wrapping import FAILED, Arguments, Keywords, argument, find, wrap
 from otel_train.recording.run import Run, session_of
@@ -76,7 +78,7 @@ class _Listener:
     def before_update(self, arguments: Arguments, keywords: Keywords) -> _Update | None:
         engine, seen = arguments[0], hooks.observer()
         # By the update's end, the scheduler and the scaler have set the next one's.
-        before = engine.optimizer.param_groups[0].get("lr"), _loss_scale(engine.optimizer), engine.skipped_steps
+        before = training_rate(engine.optimizer), _loss_scale(engine.optimizer), engine.skipped_steps
         if seen.driven:
             return _Update(engine, seen.driven, None, *before)
         known = self._known(engine)
@@ -122,7 +124,7 @@ class _Listener:
         elif (loss := figures.get("loss")) is not None:
             if not known.value_name:
                 self._followers += 1
-                known.value_name = f"optimizer_{self._followers}_loss"
+                known.value_name = loss_name(self._followers)
             update.run.log({known.value_name: loss}, phase=catalog.TRAIN)
             session_of(update.run).record_unfinished_step(loss, is_new=True)
 

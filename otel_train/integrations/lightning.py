@@ -9,15 +9,16 @@ import weakref
 from contextlib import AbstractContextManager
 from typing import Any
 
-from otel_train import catalog, settings
+from otel_train import catalog
 from otel_train.integrations import deepspeed
-from otel_train.integrations.ambient import ambient
+from otel_train.integrations.ambient import ambient, new_run
 from otel_train.integrations.loop_adapter import FINISHING, LoopAdapter, is_number, listen_to_saves
 from otel_train.integrations.pytorch import hooks
+from otel_train.integrations.pytorch.updates import training_rate
 from otel_train.recording import continuation
 from otel_train.recording.process import exits, registry
 from otel_train.recording.process.wrapping import FAILED, Arguments, Keywords, wrap
-from otel_train.recording.run import Run, session_of
+from otel_train.recording.run import session_of
 
 __all__ = ["RunCallback"]
 
@@ -88,7 +89,7 @@ class RunCallback(LoopAdapter, _Callback):  # type: ignore[misc]
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         self._leave()
         with self._harmless():
-            self._learning_rate = trainer.optimizers[0].param_groups[0].get("lr") if trainer.optimizers else None
+            self._learning_rate = training_rate(trainer.optimizers[0]) if trainer.optimizers else None
             self._examine_rates(trainer.optimizers)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
@@ -143,7 +144,7 @@ class RunCallback(LoopAdapter, _Callback):  # type: ignore[misc]
         """Evaluate in the run that has trained, which under a spawning strategy may have been another process's."""
         self.run = ambient.of_this_thread()
         if not self.run and may_start and ambient.may_start():
-            self.run = Run(serve=False if settings.variable(settings.LAUNCH_VARIABLE) else None)
+            self.run = new_run()
             self._only_tests = True
 
     def _end_test_run(self, error: BaseException | None) -> None:

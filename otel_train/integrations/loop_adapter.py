@@ -106,7 +106,7 @@ class LoopAdapter(Harmless):
             aside.__exit__(None, None, None)
 
     def _examine_rates(self, optimizers: Iterable[Any]) -> None:
-        """The recorded rate is the first group's, which may be 0 while others train. The hooks may be disabled."""
+        """End a streak of rates of 0 if some optimizer trains after all. The hooks that do so may be disabled."""
         if (run := self._open_run) and session_of(run).idle.began:
             for optimizer in optimizers:
                 end_harmless_zero_rate(session_of(run), optimizer)

@@ -13,6 +13,7 @@ from otel_train.integrations import deepspeed
 from otel_train.integrations.loop_adapter import LoopAdapter, is_number, listen_to_saves
 from otel_train.integrations.loss_parts import LossParts
 from otel_train.integrations.pytorch import hooks
+from otel_train.integrations.pytorch.updates import training_rate
 from otel_train.recording.process import registry
 from otel_train.recording.process.wrapping import FAILED, Arguments, Keywords, wrap
 from otel_train.recording.run import session_of
@@ -58,7 +59,7 @@ class RunCallback(LoopAdapter, TrainerCallback):  # type: ignore[misc]
         self._leave()
         with self._harmless():
             # By the step's end, the scheduler has set the next one's.
-            self._learning_rate = given["optimizer"].param_groups[0].get("lr")
+            self._learning_rate = training_rate(given["optimizer"])
             self._examine_rates([given["optimizer"]])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:

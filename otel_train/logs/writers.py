@@ -7,11 +7,13 @@ import os
 import stat
 from collections.abc import Collection, Mapping
 
+from otel_train.model.processes import process_status
+
 _SCAN_SECONDS = 2.0
 # Scans are spaced so that they look at no more descriptors than this, on average.
 _DESCRIPTORS_PER_SECOND = 1000
 
-_Process = tuple[str, str]  # its id and its start, since ids are used again
+_Process = tuple[str, float]  # its id and its start, since ids are used again
 
 
 class Writers:
@@ -71,12 +73,8 @@ class Writers:
 
     def _identify(self, pid: str) -> _Process | None:
         """Return the process that has this id, or None if it has exited."""
-        try:
-            with open(f"{self._proc}/{pid}/stat", errors="replace") as file:
-                fields = file.read().rpartition(") ")[2].split()
-        except OSError:
-            return None
-        return (pid, fields[19]) if len(fields) > 19 and fields[0] not in "ZX" else None
+        status = process_status(pid, self._proc)
+        return (pid, status.started) if status and status.is_alive else None
 
 
 def _names_in(folder: str) -> list[str]:

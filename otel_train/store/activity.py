@@ -7,9 +7,8 @@ from otel_train.model.places import Frame, own_frame
 from otel_train.model.thresholds import BUSY_WITHIN
 from otel_train.store.evidence import FailedSaves, Silence
 
-RAISING, EXITING, BUSY, WAITING, LOADING, FINISHED, RESTING = ACTIVITIES = (
-    *("raising", "exiting", "busy", "waiting", "loading", "finished", "resting"),
-)
+RAISING, EXITING, BUSY, WAITING = "raising", "exiting", "busy", "waiting"
+LOADING, FINISHED, RESTING = "loading", "finished", "resting"
 # A rank whose heartbeat has stopped takes no samples, so only a reader can tell this.
 FROZEN = "frozen"
 

@@ -13,8 +13,6 @@ RANK_SUFFIX, LOCK_SUFFIX, SIGTERM_SUFFIX, DRAFT_SUFFIX = ".rank", ".lock", ".sig
 STACK_SUFFIX, EXIT_SUFFIX, EVIDENCE_SUFFIX, WORKERS_SUFFIX = ".stack", ".exit", ".evidence", ".workers"
 COMMAND_SUFFIX, PRINTED_SUFFIX = ".command", ".printed"
 
-_SCHEDULER_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
-
 
 class StateDirectory:
     """A given directory, else `OTEL_TRAIN_DIR`, else the sidecar's, else one in memory for this user and job."""
@@ -23,7 +21,7 @@ class StateDirectory:
         shared = settings.variable(settings.DIRECTORY_VARIABLE) or settings.sidecars_directory()
         given = os.fspath(path) if path is not None else shared
         self.private = given is None
-        self.scheduler_job = next(filter(None, map(settings.variable, _SCHEDULER_JOB_VARIABLES)), None)
+        self.scheduler_job = settings.scheduler_job_id()
         self.path = os.path.abspath(os.path.expanduser(given) if given else _default_path(self.scheduler_job))
 
     def file(self, name: str) -> str:

@@ -150,4 +150,4 @@ class RankView(NamedTuple):
     host_memory: HostMemory = HostMemory()
     stack: tuple[Frame, ...] = ()  # innermost first, and only after a while without progress
     evidence: Evidence = Evidence()
-    journal: tuple[JournalRow, ...] | None = None  # This is None unless it was asked for, or a NaN is recent.
+    journal: tuple[JournalRow, ...] | None = None  # This is None unless a NaN is recent.

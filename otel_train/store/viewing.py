@@ -69,7 +69,7 @@ def views_of(scan: Scan) -> list[view.RankView]:
     return [view_of(rank, scan.time) for rank in scan.ranks]
 
 
-def view_of(rank: Snapshot, now: float, *, with_journal: bool = False) -> view.RankView:
+def view_of(rank: Snapshot, now: float) -> view.RankView:
     """Return the view of a snapshot that was read at the wall time `now`."""
     samples = _Samples(rank.samples)
     info = samples.labels(catalog.RANK_INFO)
@@ -113,7 +113,7 @@ def view_of(rank: Snapshot, now: float, *, with_journal: bool = False) -> view.R
         stack=rank.stack,
         evidence=rank.evidence,
         # The steps before a NaN tell how it came about.
-        journal=tuple(rank.journal()) if with_journal or is_nan_recent else None,
+        journal=tuple(rank.journal()) if is_nan_recent else None,
     )
 
 

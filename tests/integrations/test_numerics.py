@@ -64,3 +64,4 @@ def test_the_frameworks_give_the_same_evidence_as_a_plain_loop(processes, scanne
     assert views["trainer"].evidence.nan_origin[1:4] == ("layer", "transformer.h.1.mlp", "log")
     assert views["trainer"].idle_steps == {"zero_rate": 12}
     assert views["lightning"].idle_steps == {"untrained_batch": 14}
+    assert views["lightning"].learning_rate == 0.001

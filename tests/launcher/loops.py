@@ -254,6 +254,15 @@ def loss_that_cannot_be_known():
     return model, {"loss": None, "steps_total": STEPS}
 
 
+def nan_beside_a_loss_that_cannot_be_known():
+    model, optimizer = setup()
+    for step, batch in enumerate(loader(), 1):
+        model(batch[0]).backward(torch.ones(len(batch[0]), 1))
+        (loss_of(model, batch) + (math.nan if step == 4 else 0)).backward()
+        optimizer.step()
+    return model, {"nonfinite_losses_total phase=train": 1, "first_nonfinite_step": 4}
+
+
 def gradients_without_backward():
     model, optimizer = setup()
     for batch in loader():

@@ -31,6 +31,7 @@ NAMES = (
     *("distributed_checkpoint_that_was_not_there", "batches_skipped_on_a_resume", "batches_loaded_in_advance"),
     *("several_batches_in_each_pass", "language_model", "language_model_that_shifts_its_ids"),
     *("tagger_with_an_embedding", "recommender_with_an_embedding", "slow_start"),
+    "nan_beside_a_loss_that_cannot_be_known",
 )
 
 

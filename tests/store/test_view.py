@@ -26,6 +26,7 @@ def troubled():
     return snapshot(
         (catalog.RANK_INFO, {"host": "node7", "launcher": "torchrun", "world_size": "8"}, 1),
         (catalog.LOSS, {"phase": "train"}, math.nan),
+        (catalog.LAST_NONFINITE_TIME, {}, 90),
         (catalog.GRADIENT_NORM, {}, math.inf),
         (catalog.LAST_FAILURE_TIME, {"reason": "oom"}, 50),
         (catalog.LAST_FAILURE_INFO, {"reason": "oom", "type": "Error", "message": "NaN"}, 1),
@@ -86,9 +87,9 @@ def test_what_a_rank_did_not_record_is_unknown():
     )
 
 
-def test_the_journal_is_read_only_on_request_or_after_a_nan(troubled):
+def test_the_journal_is_read_only_after_a_nan(troubled):
     assert view_of(snapshot()._replace(journal=pytest.fail), 100.0).journal is None
-    assert view_of(troubled, 100.0, with_journal=True).journal == (ROW,)
+    assert view_of(troubled, 100.0).journal == (ROW,)
 
 
 def test_a_kill_is_the_failure_even_if_it_is_dated_before_an_earlier_attempts():
@@ -98,7 +99,7 @@ def test_a_kill_is_the_failure_even_if_it_is_dated_before_an_earlier_attempts():
 
 
 def test_a_view_comes_back_from_strict_json_with_its_types_and_its_nans(troubled):
-    rank = view_of(troubled, 100.0, with_journal=True)
+    rank = view_of(troubled, 100.0)
 
     restored = strict_json.decode(RankView, json.loads(json.dumps(strict_json.encode(rank), allow_nan=False)))
 

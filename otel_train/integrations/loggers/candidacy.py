@@ -8,6 +8,7 @@ import time
 from types import FrameType
 
 from otel_train import settings
+from otel_train.model.processes import process_status
 from otel_train.model.warnings import suppress_ours
 from otel_train.recording.identity.identify import identify
 from otel_train.recording.process import registry
@@ -48,8 +49,6 @@ def _has_watched_a_rank_start() -> bool:
 
 def _may_be_ours(pid: str) -> bool:
     """Whether a process descends from this one. One that has ended may have."""
-    with suppress_ours(OSError, IndexError):
-        while pid not in ("0", str(os.getpid())):
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                pid = file.read().rpartition(b")")[2].split()[1].decode()
+    while pid not in ("0", str(os.getpid())) and (status := process_status(pid)):
+        pid = str(status.parent)
     return pid != "0"

@@ -12,13 +12,14 @@ from typing import Any
 from otel_train.integrations.pytorch.callers import LOSS_VARIABLES
 from otel_train.integrations.pytorch.tracing import is_placeholder
 from otel_train.recording.tensors.scalars import NotANumberError, read_scalar
-from otel_train.recording.tensors.transfers import Computed, Transfer
+from otel_train.recording.tensors.sums import Sum, times
+from otel_train.recording.tensors.transfers import Computed
 
 # These scale the loss themselves, by a factor that we cannot see.
 _SCALING_PACKAGES = ("deepspeed", "apex", "fairseq", "megatron", "colossalai")
 # Keras does so only for some optimizers.
 _KERAS = "keras"
-_MAX_PARTS = 64
+_MAX_SCALINGS = 64
 
 
 class Losses:
@@ -29,8 +30,7 @@ class Losses:
 
     def clear(self) -> None:
         self.backwards = 0
-        self._sum: float | None = 0.0  # None once a part is unknown
-        self._on_device: list[Any] = []  # the parts that are not in the sum yet
+        self._sum = Sum()
         self._norms: list[Any] = []
         self._scaler: Any = None
         # For each result of the scaler: a weak reference to it, its version, and the loss before scaling.
@@ -49,13 +49,14 @@ class Losses:
 
     def report_early(self) -> Any:
         """Return the loss so far. The step keeps it, as an exit may be caught, unless that could count a NaN twice."""
-        loss = self._total()
+        loss = self._sum.total()
         if not (type(loss) is float and math.isfinite(loss)):
-            self._sum = None
+            self._sum = Sum()
+            self._sum.add(None)
         return loss
 
     def take(self) -> tuple[Any, Any]:
-        loss = self._total() if self.backwards else None
+        loss = self._sum.total() if self.backwards else None
         # Several clips may be of parts of the model, or of the whole again.
         norm = self._norms[0] if len(self._norms) == 1 else None
         self.clear()
@@ -65,11 +66,11 @@ class Losses:
         """Add a pass's losses. Returns whether the sum is now known to be finite."""
         self.backwards += 1
         if is_weighted:
-            self._sum = None
-        for root in roots if type(roots) is tuple or type(roots) is list else (roots,):
-            if self._sum is not None:
-                self._add(self._number(root) if self._scaler is None else self._unscale(root))
-        return self._sum is not None and not self._on_device and not self._sum - self._sum
+            self._sum.add(None)
+        else:
+            for root in roots if type(roots) is tuple or type(roots) is list else (roots,):
+                self._sum.add(self._number(root) if self._scaler is None else self._unscale(root))
+        return self._sum.is_finite
 
     def add_weighted(self, root: Any, weight: Any) -> bool:
         """Add a pass that was given a gradient. Only a single number times another is known to be a loss."""
@@ -77,15 +78,15 @@ class Losses:
             return self.add_backward(root, is_weighted=True)
         self.backwards += 1
         loss, factor = self._number(root) if self._scaler is None else self._unscale(root), self._number(weight)
-        self._add(None if factor is None else times(loss, factor))
-        return self._sum is not None and not self._on_device and not self._sum - self._sum
+        self._sum.add(None if factor is None else times(loss, factor))
+        return self._sum.is_finite
 
     def add_replayed(self, captured: Losses) -> None:
         """Add what a CUDA graph has just computed again, in the tensors that were kept from its capture."""
         self.backwards += captured.backwards
         self._scaler, self._unscaled = captured._scaler or self._scaler, captured._unscaled or self._unscaled
-        for part in (captured._sum, *captured._on_device):
-            self._add(part if type(part) is float else self._number(part))
+        for part in captured._sum.parts():
+            self._sum.add(part if type(part) is float else self._number(part))
         self._norms = [*self._norms, *map(self._number, captured._norms)][:2]
 
     def is_scaled_by_caller(self) -> bool:
@@ -110,7 +111,7 @@ class Losses:
             self._scaler = scaler
             if isinstance(scaled, self._torch.Tensor):
                 self._scalings.append((weakref.ref(scaled), _version(scaled), self._number(loss)))
-                del self._scalings[:-_MAX_PARTS]
+                del self._scalings[:-_MAX_SCALINGS]
 
     def note_unscaling(self) -> None:
         self._unscaled = True
@@ -132,25 +133,6 @@ class Losses:
             return scaled / scale if scale else None
         return Computed(operator.truediv, scaled, scale)
 
-    def _add(self, loss: Any) -> None:
-        if loss is None or self._sum is None:
-            self._sum = None
-        elif type(loss) is float:
-            self._sum += loss
-        else:
-            self._on_device.append(loss)
-            # Some scripts make backward passes without end, and never an update.
-            parts = self._on_device
-            while len(parts) > _MAX_PARTS and isinstance(parts[0], Transfer) and parts[0].ready():
-                self._sum += parts.pop(0).result()
-
-    def _total(self) -> Any:
-        if self._sum is None or not self._on_device:
-            return self._sum
-        if len(self._on_device) == 1 and not self._sum:
-            return self._on_device[0]
-        return Computed(lambda *parts: sum(parts), self._sum, *self._on_device)
-
     def _number(self, tensor: Any) -> Any:
         """Return the tensor's value, or a transfer that will have it later, or None if reading it could wait."""
         if type(tensor) is self._torch.Tensor and tensor.is_cpu and not tensor.ndim:
@@ -170,13 +152,6 @@ class CapturedLosses(Losses):
 
     def _divide(self, scaled: Any, scale: Any) -> Any:
         return None  # By the end of a replay, the graph may have changed the scale.
-
-
-def times(loss: Any, factor: Any) -> Any:
-    """Multiply what `Losses.take` has returned, which may be unknown or still on its way."""
-    if loss is None:
-        return None
-    return loss * factor if type(loss) is type(factor) is float else Computed(operator.mul, loss, factor)
 
 
 def _version(tensor: Any) -> int | None:

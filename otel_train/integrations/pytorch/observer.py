@@ -15,14 +15,15 @@ from otel_train.integrations.pytorch import resume, trials
 from otel_train.integrations.pytorch.evaluation import Evaluation
 from otel_train.integrations.pytorch.intake import Intake
 from otel_train.integrations.pytorch.language import LanguageModel
-from otel_train.integrations.pytorch.losses import Losses, loss_in, times
+from otel_train.integrations.pytorch.losses import Losses, loss_in
 from otel_train.integrations.pytorch.passes import Passes
 from otel_train.integrations.pytorch.tracing import has_only_placeholders, is_placeholder
 from otel_train.integrations.pytorch.trials import Trials
 from otel_train.integrations.pytorch.untrained import UntrainedBatches
-from otel_train.integrations.pytorch.updates import Updates, has_gradients
+from otel_train.integrations.pytorch.updates import Updates, has_gradients, training_rate
 from otel_train.recording.process.wrapping import FAILED, Arguments, Keywords, argument, is_in_backward
 from otel_train.recording.run import Run, session_of
+from otel_train.recording.tensors.sums import times
 
 
 class Observer:
@@ -45,7 +46,7 @@ class Observer:
         self._in_update = self._updated_in_backward = self._while_evaluating = False
         self._thread_in_backward: int | None = None
         self._weights_version: int | None = None
-        self._trial: dict[str, Any] | None = None
+        self._first_pass: dict[str, Any] | None = None  # its figures, in a script that has no optimizer
         # While a CUDA graph is being captured no step is taken, and this is told of each update instead.
         self.on_captured_update: Callable[[Any], None] | None = None
 
@@ -72,7 +73,7 @@ class Observer:
         trials.note_new_optimizer(arguments[0])
         # An optimizer for a dry run must not hide the one that trains.
         if not self.optimizer or (result is not FAILED and not has_only_placeholders(arguments[0])):
-            self.optimizer, self._trial = weakref.ref(arguments[0]), None
+            self.optimizer, self._first_pass = weakref.ref(arguments[0]), None
             self.untrained.forget()
             self.updates.forget()
             self._language.forget()
@@ -135,12 +136,12 @@ class Observer:
         """Count a backward pass as a step if there is no optimizer, or if each parameter's steps during the pass."""
         if (self._updated_in_backward or not self.optimizer) and not self.driven and not self.on_captured_update:
             self._updated_in_backward = False
-            if not ambient.of_this_thread() and not self._trial:
-                self._trial = self.take()  # one pass may only try the model out
+            if not ambient.of_this_thread() and not self._first_pass:
+                self._first_pass = self.take()  # One pass may only try the model out.
             elif run := ambient.start():
-                for figures in filter(None, (self._trial, self.take())):
+                for figures in filter(None, (self._first_pass, self.take())):
                     run.step(**figures)
-                self._trial = None
+                self._first_pass = None
 
     def before_step(self, *_: Any) -> None:
         self._in_update, self._backwards_in_update = True, 0
@@ -281,7 +282,7 @@ class Observer:
             trial.run.step()  # Its first update was taken for a partner's.
         step = None if trial.numbers.is_settled else trial.numbers.next(optimizer)
         loss, norm, samples, tokens = self._take()
-        lr = resume.training_rate(optimizer) if optimizer else None
+        lr = training_rate(optimizer) if optimizer else None
         values = {name: loss} if name and loss is not None else None
         trial.run.step(loss, step=step, lr=lr, grad_norm=norm, samples=samples, tokens=tokens, values=values)
 

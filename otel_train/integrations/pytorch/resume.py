@@ -1,4 +1,4 @@
-"""The number of the step at which a training goes on after a resume, and the rate at which it trains."""
+"""The number of the step at which a training goes on after a resume."""
 
 from __future__ import annotations
 
@@ -64,14 +64,3 @@ class StepNumbers:
         ]
         # A script that steps its scheduler before its optimizer is one ahead from the start, and has not resumed.
         return max(counts) + 1 if counts and max(counts) > _STEPS_TO_TELL else None
-
-
-def training_rate(optimizer: Any) -> Any:
-    """Return the rate of the first group that trains. One on a device is taken as it is, as reading it waits."""
-    groups = optimizer.param_groups
-    for group in groups if len(groups) > 1 else ():
-        rate, weights = group.get("lr"), group["params"]
-        has_rate = rate is not None and (not getattr(rate, "is_cpu", True) or rate != 0)
-        if has_rate and weights and (weights[-1].requires_grad or any(one.requires_grad for one in weights)):
-            return rate
-    return groups[0].get("lr")

@@ -35,6 +35,11 @@ def note_new_optimizer(optimizer: Any) -> None:
     _made_at[optimizer] = next(_moments)
 
 
+def loss_name(number: int) -> str:
+    """Return the name under which the loss of one of several optimizers is exported."""
+    return f"optimizer_{number}_loss"
+
+
 class Trial:
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -168,7 +173,7 @@ class Trials:
         trial.storages = {key: one for key, one in (*trial.storages.items(), *storages.items()) if not one.expired()}
         if len(trial.names) < _MAX_NAMED:
             taken = set(trial.names.values())
-            names = (f"optimizer_{number}_loss" for number in itertools.count())
+            names = map(loss_name, itertools.count())
             trial.names[optimizer] = next(name for name in names if name not in taken)
         if leads:
             trial.leader, trial.leaders_updates = weakref.ref(optimizer), 1

@@ -1,4 +1,4 @@
-"""Tells the session which updates were skipped, and when a learning rate or a loss of 0 is harmless."""
+"""Finds an optimizer's rate, which of its updates were skipped, and when a rate or a loss of 0 is harmless."""
 
 from __future__ import annotations
 
@@ -99,6 +99,17 @@ class Updates:
                 local = getattr(gradient, "_local_tensor", gradient)
                 if type(local) is self._torch.Tensor and local.layout is self._torch.strided:
                     session.end_idle_steps(catalog.ZERO_LOSS, only_if=local.any())
+
+
+def training_rate(optimizer: Any) -> Any:
+    """Return the rate of the first group that trains. One on a device is taken as it is, as reading it waits."""
+    groups = optimizer.param_groups
+    for group in groups if len(groups) > 1 else ():
+        rate, weights = group.get("lr"), group["params"]
+        has_rate = rate is not None and (not getattr(rate, "is_cpu", True) or rate != 0)
+        if has_rate and weights and (weights[-1].requires_grad or any(one.requires_grad for one in weights)):
+            return rate
+    return groups[0].get("lr")
 
 
 def end_harmless_zero_rate(session: Session, optimizer: Any) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from otel_train.model.warnings import pass_on_if_scripts_own
 from otel_train.recording.identity import kubernetes
 from otel_train.recording.identity.placement import Placement, first_integer
-from otel_train.settings import variable
+from otel_train.settings import scheduler_job_id, variable
 
 # Not compiled, which would lengthen every start.
 _LOOPBACK = r"localhost|127\.[\d.]+|\[?::1\]?|0\.0\.0\.0"
@@ -117,7 +117,7 @@ def scheduler_job_name() -> str | None:
 def declared_job_id(placement: Placement) -> str | None:
     """The scheduler's id comes first, as it survives a requeue and users often fix `--rdzv-id` at 1."""
     jobs = (
-        *map(variable, ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")),
+        scheduler_job_id(),
         _kubernetes_run_id(placement),
         *map(variable, ("TORCHELASTIC_RUN_ID", "PADDLE_JOB_ID")),
     )

@@ -23,15 +23,11 @@ EXIT_STATUS = "exit_status"
 OUTPUT = "output"
 # These are made by `otel-train run`, or by an adapter that the script has made.
 TORCH, TRANSFORMERS, LIGHTNING, KERAS, PADDLESPEECH = "torch", "transformers", "lightning", "keras", "paddlespeech"
-RAY_TRAIN = "ray_train"
-DEEPSPEED, FABRIC = "deepspeed", "fabric"
+ACCELERATE, DEEPSPEED, FABRIC, RAY_TRAIN = "accelerate", "deepspeed", "fabric", "ray_train"
 TENSORBOARD, WANDB, MLFLOW, TQDM = "tensorboard", "wandb", "mlflow", "tqdm"
-ACCELERATE = "accelerate"
 NAMES = (
-    ACCELERATE,
-    *(EXITS, EXIT_STATUS, SIGTERM, STACKS, SECTIONS, ACTIVITY, WORKERS, NOTEBOOK),
-    *(DEEPSPEED, FABRIC),
-    *(OUTPUT, TORCH, TRANSFORMERS, LIGHTNING, KERAS, PADDLESPEECH, RAY_TRAIN),
+    *(EXITS, EXIT_STATUS, SIGTERM, STACKS, SECTIONS, ACTIVITY, WORKERS, NOTEBOOK, OUTPUT),
+    *(TORCH, TRANSFORMERS, LIGHTNING, KERAS, PADDLESPEECH, ACCELERATE, DEEPSPEED, FABRIC, RAY_TRAIN),
     *(TENSORBOARD, WANDB, MLFLOW, TQDM),
 )
 

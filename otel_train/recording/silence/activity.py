@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 
 from otel_train.model.places import Frame, own_frames
+from otel_train.probes.allocators.loaded import loaded
 from otel_train.recording.process import registry, threads
 from otel_train.recording.process.wrapping import wrap
 from otel_train.recording.silence import helpers
@@ -78,8 +79,7 @@ def stop_listening() -> None:
 
 
 def _listen_to_torch() -> None:
-    torch = sys.modules.get("torch")
-    is_imported = torch and not getattr(getattr(torch, "__spec__", None), "_initializing", False)
+    is_imported = loaded(sys.modules.get("torch"), "torch")
     if not is_imported or registry.is_applied(registry.ACTIVITY) or not registry.is_enabled(registry.ACTIVITY):
         return
     loaders = sys.modules.get("torch.utils.data.dataloader")

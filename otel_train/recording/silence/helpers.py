@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from otel_train.model.places import Frame
+from otel_train.model.processes import process_status
 from otel_train.model.warnings import suppress_ours
 from otel_train.recording.process import threads
 
@@ -33,15 +34,15 @@ def are_waited_for(thread: int, stack: Sequence[Frame]) -> bool:
 
 def cpu_seconds() -> float:
     """Return the CPU time of this process and all its descendants, without that of the calling thread."""
-    ticks, processes = 0, [str(os.getpid())]
+    seconds, processes = 0.0, [str(os.getpid())]
     for process in processes:
-        with suppress_ours(OSError, ValueError):
-            # These are its user and system time, and those of the children that it has waited for.
-            ticks += sum(map(int, _read(f"{process}/stat").rpartition(")")[2].split()[11:15]))
+        if status := process_status(process):
+            seconds += status.cpu_seconds
+        with suppress_ours(OSError):
             for task in os.listdir(f"/proc/{process}/task"):
                 children = _read(f"{process}/task/{task}/children").split()
                 processes += children[: _MAX_PROCESSES - len(processes)]
-    return ticks / os.sysconf("SC_CLK_TCK") - time.thread_time()
+    return seconds - time.thread_time()
 
 
 def _read(name: str) -> str:
