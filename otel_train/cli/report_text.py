@@ -90,7 +90,7 @@ def _finding(finding: Finding) -> Iterator[Text]:
 
 
 def _curves(curves: Sequence[Mapping[str, Any]]) -> Table:
-    """The first and the last figure are the lowest rank's, or else the middle of the band."""
+    """Return a row for each curve. Its first and last figure are the lowest rank's, or the middle of the band."""
     table = Table("Curve", "First", "Last", "Lowest", "Highest", "", box=None, padding=(0, 1, 0, 0))
     for curve in curves:
         band, lines = curve["band"], [line["value"] for line in curve["lines"]]

@@ -103,7 +103,7 @@ def _readable(records: list[Record]) -> list[Record]:
 
 
 def _choose(name: str, records: list[Record], folder: str) -> Record:
-    """Of the runs that have this name or run id, the newest is meant."""
+    """Return the newest run with this name or run id, or else the one whose id begins with it."""
     named = [one for one in records if one.run and name in (one.run.run, one.run.run_id)]
     by_id = [one for one in records if _is_prefix(name, one.id)]
     if not named and len(by_id) > 1:

@@ -74,7 +74,7 @@ def _parts(status: dict[str, Any], directory: str) -> Iterator[RenderableType]:
 
 
 def _finding(finding: Finding, now: float) -> Iterator[Text]:
-    """A finding that is over gets one line, and none if it was only a pause."""
+    """Yield a finding's lines. One that is over gets one line, and none if it was only a pause."""
     summary, *details = lines_of(finding)
     if finding.ended is None:
         yield headline(finding.severity, summary)

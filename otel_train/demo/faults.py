@@ -49,7 +49,7 @@ class Fault:
                 step_times.append(time.monotonic() - began)
 
     def in_loss(self, loss: Tensor, step: int) -> Tensor:
-        """One NaN on one rank. The gradients carry it to the other."""
+        """Make the loss NaN once, if that is the fault. The gradients carry it to the other rank."""
         return loss * math.nan if self._kind == "nan" and step == self._step else loss
 
 

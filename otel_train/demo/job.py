@@ -22,7 +22,7 @@ FAULTY_RANK = 1
 def training_job(
     run_id: str, directory: StateDirectory, output: IO[bytes], **arguments: object
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """torchrun on `train.py`, whose options are `arguments`. The job does not outlive the block."""
+    """Run `train.py` under torchrun, with `arguments` as its options. The job does not outlive the block."""
     torchrun = [sys.executable, "-m", "otel_train.demo.torchrun", f"--nproc-per-node={RANKS}"]
     options = [f"--{name.replace('_', '-')}={value}" for name, value in arguments.items() if value is not None]
     environment = {**os.environ, settings.RUN_ID_VARIABLE: run_id, "OTEL_TRAIN_SERVE": "0"}

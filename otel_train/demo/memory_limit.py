@@ -38,7 +38,10 @@ def limited_memory() -> Iterator[list[str]]:
 
 
 def _create_cgroup() -> Path | None:
-    """Needs cgroup v1 and root. Under v2 a cgroup that holds processes cannot limit its children."""
+    """Make a cgroup with a small limit, or return None.
+
+    This needs cgroup v1 and root. Under v2 a cgroup that holds processes cannot limit its children.
+    """
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if "memory" in controllers.split(","):

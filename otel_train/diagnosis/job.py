@@ -30,7 +30,7 @@ class Job:
         self._muted = {kind for rank in views for kind in rank.evidence.muted}
 
     def finding(self, kind: str, severity: str, ranks: Iterable[int], summary: str, **fields: Any) -> Finding:
-        """`summary` goes on from the run's name."""
+        """Make a finding of this run. The run's name is put in front of `summary`."""
         head = (kind, severity, self.name, self.run_id, tuple(sorted(ranks)), f"{self.name} {summary}")
         return Finding(*head, muted=kind in self._muted, **fields)
 

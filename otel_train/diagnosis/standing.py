@@ -56,7 +56,10 @@ def counts_as_silent(rank: RankView, seconds_without_progress: float) -> bool:
 
 
 def standing_of(rank: RankView, time: float) -> Standing:
-    """A rank that a hang's timeout or cancellation has ended is judged by what it did until then."""
+    """Return what the rank was doing at that time.
+
+    A rank that a hang's timeout or cancellation has ended is judged by what it did until then.
+    """
     silent_for = time - (rank.progress.last_time or time)
     silence = rank.evidence.silence
     if silence and silence.sampled < (rank.progress.last_time or 0.0) and rank.state == catalog.RUNNING:

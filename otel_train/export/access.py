@@ -36,7 +36,7 @@ class Access:
         return self._tls.current().wrap_socket(connection, server_side=True) if self._tls else connection
 
     def allows(self, authorization: str) -> bool:
-        """A browser cannot send a bearer token, so it may give it as the password of any user."""
+        """Whether the header has the token. A browser cannot send a bearer token, so any user's password may be it."""
         if not self._token:
             return True
         scheme, _, credentials = authorization.strip().partition(" ")

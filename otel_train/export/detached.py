@@ -85,7 +85,7 @@ class DetachedExporter:
         )
 
     def _is_for_our_records(self, head: Head) -> bool:
-        """Another job that we serve may have asked for another folder, or for no record."""
+        """Whether to record this run. Another job that we serve may have asked for another folder, or for no record."""
         return head.run_id == self._started_by or any(
             rank.heartbeat >= self._began and wants_same_records(self._directory, rank.key.stem) for rank in head.ranks
         )

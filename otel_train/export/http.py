@@ -170,7 +170,7 @@ class _Handler(BaseHTTPRequestHandler):
         return views, findings
 
     def _may_see_records(self) -> bool:
-        """Whoever reaches the port sees the runs that are served. The records are private."""
+        """Whether the client may see ended runs, which takes a token, a client certificate or being our own user."""
         return bool(self.server.keeper.records) and (
             not self.server.access.admits_anyone or is_own_user(self.connection)
         )

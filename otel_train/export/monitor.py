@@ -26,7 +26,7 @@ class PeriodicTask(NamedTuple):
 
 
 class Monitor:
-    """Scrapes and OTLP pushes are not among its outputs. They scan for themselves, so that they are never stale."""
+    """Runs the loop. Scrapes and OTLP pushes are not among its outputs: they scan for themselves, to be current."""
 
     def __init__(
         self,

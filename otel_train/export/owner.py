@@ -22,7 +22,7 @@ def is_own_user(connection: socket.socket) -> bool:
 
 
 def _parse(text: str) -> tuple[str, int]:
-    """The kernel prints an address as 32-bit words in the machine's byte order."""
+    """Parse an address of /proc/net/tcp, which the kernel prints as 32-bit words in the machine's byte order."""
     address, _, port = text.partition(":")
     words = [int(address[start : start + 8], 16) for start in range(0, len(address), 8)]
     return _plain(struct.pack(f"={len(words)}I", *words), int(port, 16))

@@ -9,5 +9,5 @@ _VARIABLES = {"node": "SLURMD_NODENAME", "user": "SLURM_JOB_USER", "account": "S
 
 
 def slurm_labels() -> dict[str, str]:
-    """Return none outside a Slurm job."""
+    """Return the job's node, user and account. Outside a Slurm job there are none."""
     return {label: as_label(value) for label, name in _VARIABLES.items() if (value := variable(name))}

@@ -22,7 +22,7 @@ _FIELDS = (
 
 
 def status_curves(keeper: Keeper) -> Iterator[dict[str, Any]]:
-    """Running ranks come before those that ended, if there are too many."""
+    """Yield the curves of each rank. If there are too many ranks, running ones come before those that ended."""
     ranks = [rank for _, head in keeper.heads().values() for rank in head.ranks]
     ranks.sort(key=lambda rank: (rank.state != catalog.RUNNING, rank.state != catalog.RUNNING and -rank.heartbeat))
     keys = sorted(rank.key for rank in ranks[:MAX_RANKS])

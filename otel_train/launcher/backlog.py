@@ -84,7 +84,7 @@ class Backlog:
 
 
 def _results_in(data: bytes) -> Iterator[bytes]:
-    """The lines at both ends are left out, since they may not be whole."""
+    """Yield the lines that may hold an evaluation's result. The first and last are skipped, as they may be cut."""
     text = data.lower().replace(b"\r", b"\n")
     starts = {
         text.rfind(b"\n", 0, found.start()) + 1

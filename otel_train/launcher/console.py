@@ -20,7 +20,10 @@ _MAX_WAITING = 1000
 
 
 class Console(logging.Handler):
-    """Any thread may `say` or log. The thread that reads the job's output calls `write_waiting`."""
+    """Queues the launcher's lines and log records.
+
+    Any thread may `say` or log. The thread that reads the job's output calls `write_waiting`.
+    """
 
     def __init__(self, to_relay: socket.socket | None, skip: Callable[[range], None]) -> None:
         """`to_relay` is given if the relay writes our standard error. `skip` is told where in a file we wrote."""

@@ -12,7 +12,7 @@ _HEAD_BYTES = 256
 
 
 class FollowedFile:
-    """We share the job's descriptors, and so their offsets tell us how far the job has written."""
+    """A file that the job writes to. We share its descriptors, whose offsets tell us how far it has written."""
 
     def __init__(self, descriptors: list[int]) -> None:
         # The job's own descriptors are seldom open for reading, and the file may have lost its name.

@@ -42,7 +42,7 @@ class PrintedFigures:
         self._has_whole_loss = False
 
     def add(self, line: Line, step: float, time: float) -> None:
-        """`step` is where the rank stood when the line was read."""
+        """Take in a line's figures. `step` is the rank's own step at the `time` when the line was read."""
         record, numbers = line.record, line.record.numbers
         training = record.phase == catalog.TRAIN
         if record.redrawn and not training:

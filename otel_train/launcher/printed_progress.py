@@ -10,7 +10,10 @@ from otel_train.store.printed import Progress
 
 
 class PrintedProgress:
-    """A count is a printed step or batch with its total. It may span one epoch, or all of them."""
+    """One rank's progress, as far as the printed lines show it.
+
+    A "count" is a printed step or batch with its total, such as 40/400. It may span one epoch, or all of them.
+    """
 
     def __init__(self) -> None:
         self._epoch: float | None = None

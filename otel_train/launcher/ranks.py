@@ -72,7 +72,7 @@ class LaunchedRanks:
                     file.write(struct.pack("ii", last.attempt.number, status))
 
     def note_job_failure(self) -> None:
-        """Leave word with the terminated ranks that nobody cancelled the job, which they cannot know themselves."""
+        """Note in each terminated rank's evidence that the job failed, since a rank cannot tell that from a cancel."""
         for directory, rank in self._read(self._paths.values()):
             if rank.state == catalog.TERMINATED:
                 with contextlib.suppress(OSError):

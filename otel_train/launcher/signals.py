@@ -51,10 +51,11 @@ def received() -> list[Sent]:
 
 
 class Forwarder:
-    """A terminal, Slurm and systemd signal every process, and a second SIGINT makes many trainers skip their save.
+    """Passes the launcher's signals on to the job, except those that the job got too.
 
-    Such a signal has a twin at the relay, and a signal for the launcher alone has none. Make this just before the job
-    starts, as a signal from before then has missed the job, twin or not.
+    A terminal, Slurm and systemd signal every process, and a second SIGINT makes many trainers skip their save. Such a
+    signal also reaches the relay, and that copy is its "twin". A signal for the launcher alone has none. Make this just
+    before the job starts, as a signal from before then has missed the job, twin or not.
     """
 
     def __init__(self, channel: socket.socket, relay: int) -> None:
@@ -66,7 +67,11 @@ class Forwarder:
         self._ask_relay()
 
     def pass_on(self, job: int, *, ask_anyway: bool, has_ended: bool = False) -> None:
-        """Asking the relay now and then discards signals for it alone, which could later pass for twins."""
+        """Forward the signals that reached only the launcher.
+
+        With `ask_anyway` the relay is asked even if we have no signal. That discards signals for the relay alone, which
+        could later pass for twins.
+        """
         ours = received()
         if not ours and not ask_anyway:
             return
@@ -90,7 +95,7 @@ class Forwarder:
                 self._suspended_by = None if number == signal.SIGCONT else number
 
     def note_last_signals(self) -> None:
-        """A signal for the whole group may have ended the job before we looked at it."""
+        """Check once more for a request to stop, since one for the whole group may have ended the job first."""
         self.was_asked_to_stop |= any(number in ASKING_TO_STOP for number, _ in received())
 
     def stop_with(self, job: int) -> None:
@@ -125,7 +130,10 @@ class Forwarder:
 
 
 def _without(signals: list[Sent], twins: list[Sent]) -> list[Sent]:
-    """The kernel merges equal signals that wait, except real-time ones. So one twin may stand for several."""
+    """Return the signals that have no twin.
+
+    The kernel merges equal signals that wait, except real-time ones. So one twin may stand for several.
+    """
     rest = list(signals)
     for twin in twins:
         if twin[0] < signal.SIGRTMIN:

@@ -115,7 +115,7 @@ def _last_step_time(run: list[_Found]) -> float:
 
 
 def _step_at(rank: Snapshot, moment: float) -> float:
-    """A line may have waited for its turn, while the rank went on."""
+    """Return the rank's step at that moment, since the rank may have gone on while a line waited to be parsed."""
     if _number(rank, catalog.LAST_PROGRESS_TIME) > moment:
         for skipped in (max(rank.journal_length - 16, 0), 0):
             if earlier := [row.step for row in rank.journal(skipped) if row.time <= moment]:

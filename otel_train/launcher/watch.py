@@ -112,7 +112,7 @@ class Watch:
             self._warnings.unexpected(error)
 
     def _is_of_this_launch(self, finding: Finding, views: list[RankView]) -> bool:
-        """An earlier launch with the same run id leaves its findings. One is ours only if it has gone on since."""
+        """Whether the finding began in this launch, or is an earlier launch's and has gone on in this one."""
         if finding.since >= self._began or finding.identity in self._adopted:
             return True
         first_summary = self._inherited.setdefault(finding.identity, finding.summary)

@@ -63,7 +63,7 @@ class Chapter:
 
     @property
     def journal_seconds(self) -> float:
-        """For how long every step stays in its rank's journal."""
+        """The shortest time for which a running rank's journal holds a step."""
         running = (self._ranks.get(rank.key.rank) for rank in self.head.ranks if rank.state == catalog.RUNNING)
         return min((rank.journal_seconds for rank in running if rank), default=math.inf)
 
@@ -94,7 +94,7 @@ class Chapter:
         self.head = self.head._replace(ranks=tuple(known.values()), written=now, signature=signature)
 
     def withdraw_logged_ranks(self) -> None:
-        """The launcher takes back what it has read from the job's output, once the job records for itself."""
+        """Drop the running ranks that came from the job's output. The launcher removes those once the job records."""
         ranks = tuple(rank for rank in self.head.ranks if not (rank.from_log and rank.state == catalog.RUNNING))
         self.head = self.head._replace(ranks=ranks)
 

@@ -93,7 +93,10 @@ def curves_of(chapters: Mapping[str, Iterable[Stretch]], named: Collection[int])
 
 
 def _band(lines: Mapping[int, Sequence[Point]]) -> dict[str, Any]:
-    """The longest line sets the moments, so the band is as fine as the record, and breaks where that line does."""
+    """Return the lowest, middle and highest value of all ranks over time.
+
+    The longest line sets the moments, so the band is as fine as the record, and breaks where that line does.
+    """
     longest = max(lines.values(), key=len)
     breaks = [index for index, point in enumerate(longest[:-1]) if point.value is None]
     stride = max(len(longest) // _BAND_POINTS, 1)

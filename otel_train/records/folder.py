@@ -59,7 +59,7 @@ class RecordFolder:
         return sorted(ChapterName(int(one["rank"]), one["chapter"]) for one in found if one["kind"] == format.HEAD)
 
     def head(self, chapter: str) -> Head:
-        """Raises UnreadableError or OSError."""
+        """Read a chapter's head. Raises UnreadableError or OSError."""
         try:
             return self._read_head(chapter)
         except OSError as error:
@@ -91,7 +91,7 @@ class RecordFolder:
         os.makedirs(self.path, 0o700, exist_ok=True)
 
     def replace(self, chapter: str, kind: str, data: bytes) -> None:
-        """Readers see the old content or the new, and never a part."""
+        """Replace one of a chapter's files. Readers see the old content or the new, and never a part."""
         with open(self._open(chapter + format.DRAFT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
             file.write(data)
         os.replace(os.path.join(self.path, chapter + format.DRAFT), os.path.join(self.path, chapter + kind))

@@ -41,7 +41,7 @@ class Merged(NamedTuple):
 
 
 def merged(heads: Sequence[Head], now: float) -> Merged | None:
-    """Return None if no chapter has a rank."""
+    """Join the chapters' heads into one run. Returns None if no chapter has a rank."""
     heads = sorted((head for head in heads if head.ranks), key=lambda head: head.written)
     if not heads:
         return None
@@ -69,7 +69,7 @@ def _latest_ranks(views: Sequence[RankView], findings: Sequence[Finding], now: f
     newest = max(latest.values(), key=lambda rank: rank.started or 0.0)
 
     def is_left_over(rank: RankView) -> bool:
-        """A job may start again with fewer ranks, or without the failure of its command."""
+        """Whether the rank is of an earlier attempt, which had more ranks or whose command failed."""
         has_no_place = rank.key.rank == catalog.COMMAND_RANK or rank.key.rank >= (newest.world_size or 2**31)
         return has_no_place and rank is not newest and rank.heartbeat < (newest.started or 0.0)
 
@@ -101,7 +101,7 @@ def _findings(heads: Sequence[Head], views: Sequence[RankView]) -> list[Finding]
 
 
 def _stage_seconds(views: Sequence[RankView]) -> dict[int, dict[str, float]]:
-    """A rank's counters go on through a restart only as long as its file does."""
+    """Add up each rank's time in each stage. Its counters begin again if a restart gives it a new file."""
     totals: dict[int, dict[str, float]] = defaultdict(dict)
     for rank in {(rank.key.rank, rank.counting_since): rank for rank in views}.values():
         for stage, seconds in rank.stage_seconds.items():

@@ -17,7 +17,10 @@ def may_have_peers(head: Head) -> bool:
 
 
 def find_peers(folder: RecordFolder, own: Head, now: float) -> Peers | None:
-    """A node that follows reads only the leader's head, so the work grows with the nodes and not with their square."""
+    """Return what the record says of the run's other nodes, or None if there are none.
+
+    A node that follows reads only the leader's head, so the work grows with the nodes and not with their square.
+    """
     chapters, lowest = folder.chapters(), min(_numbers(own), default=0)
     for head in _of_this_attempt(folder, (one for one in chapters if one.rank < lowest), own):
         if not head.is_closed and abs(now - head.written) < FRESH_SECONDS:

@@ -60,7 +60,7 @@ class Peers(NamedTuple):
         ]
 
     def out_of_contact(self, own: Sequence[RankView], now: float) -> list[RankView]:
-        """While we cannot read the folder ourselves, the others' silence means nothing."""
+        """Return the other nodes' ranks that have gone silent. There are none while we cannot read the folder."""
         has_followed = any(
             one.state == catalog.FAILED and one.last_failure and one.last_failure.reason in CONSEQUENCES for one in own
         )
@@ -70,7 +70,7 @@ class Peers(NamedTuple):
 
 
 def _as_of(rank: RankView, now: float, own_progress: float) -> RankView:
-    """The age of a view must be no evidence against its rank."""
+    """Adjust another node's view for its age, so that a late view does not make its rank look stalled."""
     last_time = rank.progress.last_time
     if rank.evidence.silence or not last_time or rank.read_at - last_time > 1.5 * QUIET_SECONDS:
         return rank

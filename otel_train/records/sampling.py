@@ -89,7 +89,7 @@ class RankCurves:
         return bool(rows)
 
     def _read_logged_step(self, rank: RankView, last: RankView | None) -> bool:
-        """A log has no journal, so its curves have the latest line of each look."""
+        """Add the latest step of a log, which has no journal of earlier ones. Returns whether the step is new."""
         time, step = rank.progress.last_time, rank.progress.step
         if not time or step is None or (last and last.progress.step == step):
             return False
@@ -122,7 +122,7 @@ class RankCurves:
                 curve.interrupt()
 
     def _keep_lead_up(self) -> None:
-        """With quick steps, those before a NaN would be gone by the time of its finding."""
+        """Keep the steps before a first NaN in full. Quick ones would be gone by the time of its finding."""
         curve = self.curves.get(format.LOSS)
         if curve is not None and math.isfinite(curve.latest[-1].value or 0.0):
             self.keep_latest()

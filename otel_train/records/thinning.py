@@ -20,11 +20,13 @@ _ALLOWANCE, _SECONDS_FOR_A_POINT = 3000.0, 300.0
 
 
 class Spans:
+    """The lengths of the stretches of time in which a curve keeps only its lowest and its highest point."""
+
     def __init__(self, began: float) -> None:
         self.run_began = self._began = began
 
     def at(self, time: float) -> float:
-        """Spans are short again for a while after a restart on another node, which is worth a closer look."""
+        """Return the span's length at that time. It is short again for a while after a restart on another node."""
         return min((time - self.run_began) * _SPAN_SHARE, (time - self._began) * 10 * _SPAN_SHARE, _LONGEST_SPAN)
 
 

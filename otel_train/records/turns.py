@@ -23,6 +23,8 @@ _TAIL_SECONDS, _SKIP_SECONDS, _RETRY_SECONDS = 15.0, 30.0, 5.0
 
 
 class Turns:
+    """Writes one chapter, while this process holds the run's lock in the state directory: its "turn"."""
+
     def __init__(
         self, chapter: Chapter, guard: threading.Lock, directory: StateDirectory, records: str, run_stem: str
     ) -> None:
@@ -57,7 +59,10 @@ class Turns:
                     self._look_for_peers()
 
     def close(self, *, has_gone: bool) -> None:
-        """A launcher writes even out of turn, since it knows the command, and an exporter may end with it."""
+        """Write the chapter for the last time. `has_gone` means that its ranks have left the state directory.
+
+        A launcher writes even out of turn, since it knows the command, and an exporter may end with it.
+        """
         try:
             if has_gone:
                 self.chapter.withdraw_logged_ranks()

@@ -104,7 +104,7 @@ def _of_own_failures(job: Job, own: Sequence[Failed], failed: Sequence[Failed]) 
 
 
 def _signature(rank: RankView, failure: Failure) -> tuple[str, str, str | None]:
-    """Messages are left out, as they name devices, sizes and files that differ between ranks."""
+    """Return what is equal for ranks that failed alike. Messages name devices and sizes, so they are left out."""
     return failure.reason, failure.type, None if failure.reason == "oom" else where_of(rank.evidence.failure_stack)
 
 
@@ -187,7 +187,10 @@ def _terminated_first(job: Job, before: float, tie: float = thresholds.SIGTERM_T
 
 
 def _of_sigterm_alone(job: Job) -> Finding | None:
-    """Under NCCL no peer notices a death before the launcher has terminated it too, so no rank has failed."""
+    """Report a job that ended because some ranks got SIGTERM before the others, although no rank has failed.
+
+    Under NCCL no peer notices a death before the launcher has terminated it too.
+    """
     if any(rank.state != catalog.TERMINATED for rank in job.ranks):
         return None
     # A cancelled job's ranks can get their signals some way apart, unless it is known that nobody cancelled it.

@@ -93,7 +93,10 @@ def _onset(rank: RankView) -> float:
 
 
 def _culprits(job: Job, first: Sequence[RankView]) -> list[int]:
-    """One rank's NaN reaches the others' weights through the gradients, so their losses show it a step later."""
+    """Return the ranks on which the NaN arose, or none if we cannot tell.
+
+    One rank's NaN reaches the others' weights through the gradients, so their losses show it a step later.
+    """
     sources = {rank.key.rank: origin.source for rank in first if (origin := rank.evidence.nan_origin)}
     if job.size > 1:
         from_batch = [number for number, source in sources.items() if source in _FROM_THE_BATCH]
@@ -108,7 +111,7 @@ def _culprits(job: Job, first: Sequence[RankView]) -> list[int]:
 
 
 def _reports_loss(rank: RankView) -> bool:
-    """In a pipeline only the last stage has a loss. A rank that has not ended a step yet may have one too."""
+    """Whether the rank has a loss, or has yet to end a step. In a pipeline only the last stage has one."""
     return rank.loss.last is not None or bool(rank.nonfinite.last_time) or not rank.progress.steps_recorded
 
 

@@ -56,7 +56,7 @@ def check(job: Job) -> Finding | None:
 
 
 def _of_whole_run(job: Job, end: Moment) -> Finding | None:
-    """A job that ended too soon for two windows has only its totals, which are worth a notice."""
+    """Judge an ended job by its totals, as it may have been too short for two windows. This gives only a notice."""
     began, ended = min(rank.started or job.now for rank in job.ranks), max(rank.heartbeat for rank in job.ranks)
     if min(one.steps for one in end.ranks.values()) < 4 * thresholds.STRAGGLER_STEPS:
         return None
@@ -130,7 +130,7 @@ def _parts(pace: _Pace) -> str:
 
 
 def _throttling(rank: RankView, start: Moment, now: float) -> Iterator[str]:
-    """The power cap is left out, as it is normal under load."""
+    """Say which of the rank's GPUs are throttled. The power cap is left out, as it is normal under load."""
     is_whole_run = not start.ranks[rank.key.rank].steps
     before = {} if is_whole_run else {gpu.number: gpu.throttled_seconds for gpu in start.ranks[rank.key.rank].gpus}
     for gpu in rank.gpus:

@@ -39,7 +39,7 @@ class Change(NamedTuple):
 
     @property
     def is_for_receivers(self) -> bool:
-        """A correction is only for the terminal, and so is what another node has sent."""
+        """Whether to send this. A correction is only for the terminal, and so is what another node has sent."""
         return self.event != REVISED and not self.finding.judged_by
 
     @property

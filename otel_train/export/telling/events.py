@@ -114,7 +114,7 @@ def _record(change: Change, resource: Resource) -> ReadableLogRecord:
 
 
 def _encodable(field: Any) -> Any:
-    """Protobuf refuses lone surrogates, which a file's name in a stack can have."""
+    """Return the field without lone surrogates. Protobuf refuses them, and a file's name in a stack can have one."""
     if isinstance(field, dict):
         return {as_label(name): _encodable(item) for name, item in field.items()}
     if isinstance(field, list):

@@ -63,7 +63,7 @@ class _Notified:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow with a GET, which loses the message and still looks like a success."""
+    """Refuses redirects. urllib would follow with a GET, which loses the message and still looks like a success."""
 
     def redirect_request(self, *arguments: object, **options: object) -> None:
         return None
