@@ -12,7 +12,7 @@ from otel_train.logs.formats.format import Format
 from otel_train.logs.record import Record
 from otel_train.model import roles as role
 from otel_train.model.text import as_name
-from otel_train.model.vocabulary import ONLY_IF_ALONE, Meaning, scale
+from otel_train.model.vocabulary import ONLY_IF_ALONE, Meaning, is_loss_or_part, scale
 
 _POSITION = (role.STEP, role.BATCH, role.EPOCH)
 # These describe training, even where they follow a validation loss.
@@ -74,6 +74,10 @@ class Layout:
                 loss_grade=part.loss.grade,
                 follows=bool(records),
             )
+            for counter in (role.STEP, role.BATCH):
+                # A fraction is a time or a share of an epoch, and no count. 1.1K is a hair off a whole number.
+                if 1e-6 < record.numbers.get(counter, 0.0) % 1 < 1 - 1e-6:
+                    del record.numbers[counter]
             if part.loss_parts:
                 record.loss_parts = sum(numbers[place] for place in part.loss_parts)
             for place in part.other_norms:
@@ -109,7 +113,8 @@ class Layout:
             if purpose not in (*_POSITION, role.RANK) and (name := as_name(meaning.name)):
                 factor = scale(meaning._replace(role=None), one.unit) or 1.0
                 part.values.append(_Slot(name, one.place, factor * one.factor))
-        losses = [one.place for one in fields if one.meaning.role == role.LOSS]
-        part.loss_parts = losses if len(losses) > 1 and role.LOSS not in part.numbers else []
+        losses = [one.place for one in fields if is_loss_or_part(one.meaning)]
+        if role.LOSS not in part.numbers and (len(losses) > 1 or self.format.lone_parts):
+            part.loss_parts = losses
         part.other_norms = [one.place for one in fields if one.meaning.role == role.GRADIENT_NORM][1:]
         return part

@@ -23,7 +23,9 @@ class Record:
     loss_name: str = ""
     loss_grade: int = 0  # 0 for the batch's own loss, and more for what may be a summary of others
     loss_parts: float | None = None  # the sum of a loss's parts, where the line has no whole loss
+    may_precede_loss: bool = False  # the whole loss of these parts may yet come, on a later line of their block
     unreadable_loss: bool = False  # the line has something else than a number for its loss
+    announces_nan: bool = False  # the line says in words that a loss was not finite
     # It adds to a rank's figures, but neither makes a rank known nor shows that it advances.
     aside: bool = False
     beside_steps: bool = False  # it shows work, but says nothing of the stage

@@ -27,7 +27,7 @@ _RESERVED = "(mem(ory)?_?reserved|reserved_mem(ory)?)"
 # Each is matched against a whole key in lower case, with `_` between its words and without its phase.
 _KEYS = {
     role.RANK: "(global_|world_)?rank",
-    role.STEP: "(global_|total_|current_|cur_|optimizer_)?step|(num_)?updates?|steps",
+    role.STEP: "(global_|total_|current_|cur_|optimizer_)?step(_max_steps)?|num_updates?|updates|(current_)?steps",
     role.BATCH: "batch(_idx|_id)?|mini_?batch",
     role.EPOCH: "(current_|cur_)?epoch",
     role.TOTAL_STEPS: "(total|max)_steps",
@@ -49,7 +49,7 @@ _KEYS = {
 }
 _ROLES = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _KEYS.items()))
 # It counts steps, unless the line has a step as well.
-ITERATION = re.compile("it|itr|iters?|iterations?")
+ITERATION = re.compile("it|itr|iters?|iterations?|update")
 
 # From the batch's own loss to what is the main one only if there is no other.
 _LOSS_GRADES = tuple(
@@ -66,6 +66,8 @@ _LOSS_GRADES = tuple(
     )
 )
 ONLY_IF_ALONE = len(_LOSS_GRADES) - 1
+# Names such as Loss_D and l_pix are too vague to be the loss, but a NaN under one of them is still that of a loss.
+_LOSS_PART = re.compile(r"(loss|l)_(?!\w*(scal|weight|coef|factor|ratio|std|var|min|max|best|diff|delta))\w{1,40}")
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "min": 60.0}
 _SECONDS |= dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0)
@@ -84,7 +86,8 @@ class Meaning(NamedTuple):
 
 
 _UNIT_IN_KEY = re.compile(r"(.*[^\s_])[\s_]*(?:[(\[](\w+|%)[)\]]|[_ /](ms|[mg]i?b|bytes))", re.IGNORECASE)
-_PHASE_FIRST = re.compile(r"([a-z]+)[\s_/.-]+(.+)", re.IGNORECASE)
+_PHASE_FIRST = re.compile(r"([a-zA-Z][a-z]+|[A-Z]+)(?:[\s_/.-]+|(?<=[a-z])(?=[A-Z]))(.+)")
+_PHASE_WITHIN = re.compile(r"(?i)((?:avg|average|mean|reduced|running|total|epoch)[\s_])([a-z]+)[\s_](loss)")
 _PHASE_LAST = re.compile(r"(.+)[\s_/.-]([a-z]+)", re.IGNORECASE)
 
 
@@ -101,10 +104,14 @@ def meaning(key: str, own_keys: Mapping[str, str]) -> Meaning:
         # After a name, "cv" is a coefficient of variation.
         elif last and last[2].lower() in PHASES and last[2].lower() != "cv":
             phase, name, bare = PHASES[last[2].lower()], last[1] + key[last.end() :], last[1]
+        elif (within := _PHASE_WITHIN.fullmatch(bare)) and within[2].lower() in PHASES:
+            phase, bare = PHASES[within[2].lower()], within[1] + within[3]
     simple = simplified(bare)
     if (own := own_keys.get(simple)) is not None:
         is_role = own in _ROLE_NAMES
         return Meaning(name if is_role or own == simple else own, phase, own if is_role else None, 0, unit)
+    if unit in (*_SECONDS, "t") and simple in ("step", "batch", "epoch", "iter", "iteration"):
+        return Meaning(name, phase, unit=unit)  # As in "Batch (t)", this is a time and no counter.
     if known := _ROLES.fullmatch(simple):
         return Meaning(name, phase, known.lastgroup, 0, unit)
     if ITERATION.fullmatch(simple):
@@ -143,6 +150,10 @@ def printed_meaning(key: str, own_keys: Mapping[str, str]) -> Meaning:
     return inner._replace(name=known.name, phase=known.phase or inner.phase, grade=max(inner.grade, 1))
 
 
+def is_loss_or_part(known: Meaning) -> bool:
+    return known.role == role.LOSS or (not known.role and bool(_LOSS_PART.fullmatch(simplified(known.name))))
+
+
 def simplified(key: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", key.lower()))
 
@@ -156,7 +167,7 @@ def scale(known: Meaning, unit: str) -> float | None:
         return _SECONDS.get(given or "s")
     if known.role == role.MFU:
         return 0.01 if given == "%" else None
-    if unit in ("k", "K", "M") and known.role in (*role.RATES, role.STEP):
+    if unit in ("k", "K", "M") and known.role in (*role.RATES, role.STEP, None):
         return 1e6 if unit == "M" else 1e3
     # A value whose name holds its unit stays in that unit.
     return UNITS.get(unit.lower(), 1.0) if known.role is None else 1.0

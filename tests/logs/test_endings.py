@@ -1,5 +1,9 @@
 """How a logged job ends, and when an error is not its end."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 
 STEPS = "step=1 loss=2.0\nstep=2 loss=1.9\n"
@@ -198,3 +202,71 @@ def test_past_the_limit_on_ranks_a_nan_and_a_failure_still_show(dump, caplog):
     assert metrics.value("training_nonfinite_losses_total", rank="1050", phase="train") == 1
     assert failures(metrics) == [(1090, "oom", 1)]
     assert caplog.text.count("has over 1024 ranks") == 1
+
+
+OOM = "torch.OutOfMemoryError: CUDA out of memory."
+SPAWN = f"{TRACEBACK}torch.multiprocessing.spawn."
+TOLD_BY_OTHERS = {
+    f"{SPAWN}ProcessRaisedException: \n\n-- Process 2 terminated with the following error:\n{TRACEBACK}{OOM}": (
+        2,
+        "oom",
+    ),
+    f"{SPAWN}ProcessExitedException: process 2 terminated with signal SIGKILL": (2, "killed"),
+    f"{SPAWN}ProcessExitedException: process 3 terminated with exit code 1": (3, "exception"),
+    "srun: error: gpu-03: task 5: Segmentation fault (core dumped)": (5, "killed"),
+    f"{TRACEBACK}ValueError: x\nsrun: error: gpu-03: task 5: Out Of Memory": (5, "oom"),
+    "srun: error: gpu-03: tasks 4-7: Killed": (0, "killed"),
+    "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.": (0, "oom"),
+    "2024-03-01 10:00:01 ERROR Training failed: CUDA out of memory. Tried to allocate 2.00 GiB": (0, "oom"),
+    "[CUDA ERROR] at file train_gpt2.cu:382:\nout of memory": (0, "oom"),
+    json.dumps({"level": "error", "rank": 1, "exc_info": TRACEBACK + OOM}): (1, "oom"),
+}
+
+
+@pytest.mark.parametrize(("text", "expected"), TOLD_BY_OTHERS.items(), ids=range(len(TOLD_BY_OTHERS)))
+def test_a_failure_that_a_launcher_or_a_logger_tells_has_its_rank_and_reason(dump, text, expected):
+    assert failures(dump(f"{STEPS}{text}\n")) == [(*expected, 1)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ERROR CUDA out of memory, retrying with half the batch",
+        json.dumps({"level": "info", "exception": TRACEBACK + OOM}),
+    ],
+)
+def test_an_oom_that_is_only_spoken_of_is_no_failure(dump, text):
+    assert dump(f"{STEPS}{text}\n").state() == "running"
+
+
+@pytest.mark.parametrize("summary", ["wandb: Run summary:\nwandb: step 3\nwandb: loss 7", "Average training loss: 7"])
+@pytest.mark.parametrize(("end", "state"), [(TRACEBACK + OOM, "failed"), ("Training finished", "complete")])
+def test_a_summary_after_the_end_changes_nothing(dump, end, state, summary):
+    metrics = dump(f"{STEPS}{end}\n{summary}\n")
+
+    assert metrics.state() == state
+    assert metrics.summary("step", "loss", "restarts_total") == {"step": 2, "loss": 1.9, "restarts_total": 0}
+
+
+def test_lines_that_python_had_buffered_do_not_undo_the_failure(dump, tmp_path):
+    (tmp_path / "job.py").write_text("for step in range(50): print(f'step {step} loss 2')\nraise MemoryError")
+    with open(tmp_path / "job.log", "w") as log:
+        subprocess.run([sys.executable, "-E", "-m", "job"], cwd=tmp_path, stdout=log, stderr=log)
+
+    metrics = dump(tmp_path / "job.log")
+
+    assert (failures(metrics), metrics.value("training_step")) == ([(0, "oom", 1)], 49)
+
+
+@pytest.mark.parametrize(
+    ("text", "state"),
+    [
+        ("[exiting program after 230.1 minutes] datetime: 2024-03-01 10:00:00", "complete"),
+        ("Saving final model to out/model.pt", "complete"),
+        ("[10:05:06.223456] Training time 0:05:06", "complete"),
+        ("=>> PBS: job killed: walltime 3620 exceeded limit 3600", "terminated"),
+        ("TERM_RUNLIMIT: job killed after reaching LSF run time limit.", "terminated"),
+    ],
+)
+def test_an_end_that_is_no_failure_is_seen(dump, text, state):
+    assert dump(f"{STEPS}{text}\n").state() == state

@@ -112,6 +112,61 @@ CASES = {
         "Test set: Average loss: 0.04, Accuracy: 9870/10000 (99%)\nepoch 1 loss: 1 acc: 45/50",
         {"loss phase=test": 0.04, "value name=Accuracy": 99, "value name=acc": None},
     ),
+    "a phase inside the loss's name": (
+        "Training epoch 0, iteration 2/999 | lr: 4e-07 | reduced_train_loss: 3\nepoch 1: avg_val_loss=nan",
+        {LOSS: 3, f"{NANS} phase=eval": 1},
+    ),
+    "phases in camel case": ("Epoch 3 TrainLoss: 0.5 ValLoss: 0.75", {LOSS: 0.5, EVAL: 0.75}),
+    "two phases behind one loss": ("LOSS train 0.5 valid 0.75", {LOSS: 0.5, EVAL: 0.75}),
+    "parts that begin with loss": ("[0/25][100/1583]\tLoss_D: nan\tLoss_G: nan", {NANS: 1, LOSS: None, "step": 100}),
+    "one vague part": ("[epoch: 0, iter: 200, lr:(2e-04,)] l_pix: nan", {NANS: 1, LOSS: None}),
+    "a loss scale that overflows": ("step 1 lr: 0.1 loss_scale: inf", {NANS: 0}),
+    "a NaN told in words": (
+        f"{STEP_9}WARNING: NaN loss detected at step 10, skipping batch\nstep 11 loss 1",
+        {NANS: 1, "first_nonfinite_step": 10, "step": 11},
+    ),
+    "a NaN that is told before and after it is printed": (
+        f"{STEP_9}Detected NaN loss\nstep 10 loss nan\nstep 11 loss 1\nstep 12 loss nan\nNaN loss detected!",
+        {NANS: 2},
+    ),
+    "words that deny a NaN": (f"{STEP_9}No NaN loss detected", {NANS: 0}),
+    "a batch's time": ("Epoch 1 | Batch (t): 1.000, 244.7/s/gpu LR: 0.01 | loss 0.5", {"step": None, LR: 0.01}),
+    "a share of an epoch beside the step": (
+        '{"epoch": 1, "update": 0.182, "loss": "9.5", "num_updates": "200"}',
+        {"step": 200},
+    ),
+    "a step with its total in JSON": ('{"loss": 1, "global_step/max_steps": "5/100"}', {"progress_ratio": 0.05}),
+    "thousands and millions": (
+        "step 1.1K | loss: 1 | consumed_tokens: 2.5M",
+        {"step": 1100, "value name=consumed_tokens": 2.5e6},
+    ),
+    "a printed sample": (f"{STEP_9}[response] Step 1: cost = 50. Step 2: loss = 20.", {LOSS: 1, "step": 9}),
+    "a mean rank": (f"{STEP_9}Valid epoch 1 | loss: 0.5 | mean rank: 231", {f"{EVAL} rank=0": 0.5}),
+    "a heading for the test error": (
+        "loss: 2.5  [ 64/60000]\nTest Error: \n Accuracy: 45.1%, Avg loss: 2.25",
+        {LOSS: 2.5, "loss phase=test": 2.25},
+    ),
+    "an indented heading": (
+        "   --> STEP: 50/406 -- GLOBAL_STEP: 456\n     | > loss: nan  (nan)\n     | > current_lr: 0.1",
+        {NANS: 1, LR: 0.1},
+    ),
+    "a block with only parts of the loss": (
+        "    Learning iteration 10/100\n\n  Computation: 9000 steps/s\n  Value loss: nan\n  Surrogate loss: nan",
+        {NANS: 1, LOSS: None, "step": 10, "steps_per_second": None},
+    ),
+    "a box of names and numbers": (
+        "-----\n| time/ |  |\n|   iterations | 3 |\n|   total_timesteps | 6144 |\n| train/  |    |\n"
+        "|   entropy_loss | -0.5 |\n|   learning_rate | 0.0003 |\n|   loss | 7 |\n|   value_loss | 50 |\n-----",
+        {LOSS: 7, "step": 6144, LR: 3e-4},
+    ),
+    "a box whose loss and parts are all NaN": (
+        "| total_timesteps | 64 |\n| entropy_loss | nan |\n| loss | nan |\n| value_loss | nan |",
+        {NANS: 1},
+    ),
+    "Marian": (
+        "Ep. 1 : Up. 2000 : Sen. 430,123 : Cost 6.5 : gNorm 1.5 : L.r. 3.75e-05",
+        {"epoch": 1, "step": 2000, LOSS: 6.5, LR: 3.75e-5},
+    ),
 }
 
 

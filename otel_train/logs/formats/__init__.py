@@ -14,7 +14,8 @@ from otel_train.logs.formats import (
 )
 
 FORMATS = (
+    others.NO_TRAINING,
     *(sentencepiece.FORMAT, funasr.FORMAT, funasr.ESPNET, paddlespeech.FORMAT, opennmt.FORMAT, megatron.FORMAT),
     *(deepspeed.FORMAT, mindspore.FORMAT, others.HUGGING_FACE, others.TORCHTITAN, others.KERAS),
-    *(speech.ICEFALL, speech.WENET, vision.METRIC_LOGGER, vision.ULTRALYTICS),
+    *(others.MARIAN, speech.ICEFALL, speech.WENET, vision.METRIC_LOGGER, vision.ULTRALYTICS),
 )

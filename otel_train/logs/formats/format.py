@@ -40,6 +40,7 @@ class Format:
     steps_in_bar: bool = False  # only a progress bar with no title tells the step
     headed_epochs: bool = False  # each epoch's bar follows a line such as "Epoch 2/5"
     lone_losses: bool = True  # a part of the loss that stands alone is the loss
+    lone_parts: bool = True  # a NaN counts in a part that stands alone, if the log has no whole loss
     redraws: bool = False  # it may show one step several times
     # The trainer writes each line to two files. Its time, or else its timings, make it unique.
     mirrored: Literal["with its time", "without its time"] | None = None

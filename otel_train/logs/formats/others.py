@@ -13,6 +13,19 @@ HUGGING_FACE = Format(
     steps_span_epochs=True,
 )
 
+# Printed samples can hold any words. wandb's closing summary repeats old figures, even after a failure.
+NO_TRAINING = Format(
+    name="no-training",
+    lines=r"^wandb: |^\W{0,3}(?i:prompt|response|completion|question|answer|ground.truth)[\]:]+ *[A-Za-z<]",
+    rewrites={r".+": ""},
+)
+
+MARIAN = Format(
+    name="marian",
+    lines=r"\bEp\. # : Up\. # : ",
+    rewrites={r" : (?=-?#)": ": ", " : ": ", ", r"\bEp\.": "epoch", r"\bUp\.": "step", r"\bL\.r\.": "lr"},
+)
+
 TORCHTITAN = Format(
     name="torchtitan",
     lines=r"\bmemory: +#GiB\(#%\)",

@@ -45,6 +45,11 @@ class Course:
                     return 1 if numbers[name] > known else -1
         return answer
 
+    def is_summary(self, numbers: dict[str, float]) -> bool:
+        """Whether a record after the end only looks back. It gives no place, where the steps have done so."""
+        has_place = self.shown_step is not None or self.epoch is not None
+        return has_place and numbers.keys().isdisjoint((role.STEP, role.BATCH, role.EPOCH))
+
     def move(self, numbers: dict[str, float], time: float | None) -> None:
         before = self.shown_step
         epoch, batch = _count(numbers.get(role.EPOCH)), _count(numbers.get(role.BATCH))

@@ -99,7 +99,9 @@ class Job:
             return
         if guess:
             rank.life.suspicion = guess
-            return
+            # Only the scheduler knows that a process was killed for its memory.
+            if record.ending.reason != "oom":
+                return
         # Errors that are read together keep their order, since the first is the one to name.
         earlier = sum(bool(other.life.suspicion) for other in self.ranks.values())
         time = None if record.time is None else record.time + 0.001 * earlier

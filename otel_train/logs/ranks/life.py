@@ -14,6 +14,8 @@ from otel_train.model.places import Frame
 # Another file's lines may be read after an end, and still be from before it.
 _SAME_MOMENT_SECONDS = 5.0
 _FRAMES_THAT_CLEAR = 3
+# Under `python -m`, up to 8 KiB of buffered lines reach the log after the traceback that has ended the process.
+_BUFFERED_LINES = 400
 # For this long after an end, errors and other ranks' silence are taken to be part of it.
 AFTERMATH_SECONDS = 60.0
 
@@ -75,7 +77,10 @@ class Life:
     def doubt_suspicion(self, *, weakly: bool) -> None:
         assert self.suspicion
         self.suspicion["doubts"] += 1
-        if not weakly or self.suspicion["doubts"] >= _FRAMES_THAT_CLEAR:
+        stack = self.suspicion.get("stack")
+        # A traceback that was caught never reaches this frame.
+        was_uncaught = stack and stack[-1][2] == "_run_module_as_main" and not self.suspicion["hearsay"]
+        if self.suspicion["doubts"] >= (_BUFFERED_LINES if was_uncaught else _FRAMES_THAT_CLEAR if weakly else 1):
             self.suspicion = None
 
     def confirm_suspicion(self) -> dict[str, Any]:

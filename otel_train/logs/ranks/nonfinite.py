@@ -23,9 +23,11 @@ class NonFinite:
     gradient_streak: float = 0.0  # in steps
     announces: bool = False  # the trainer prints a norm that is not finite on a line of its own
     announced: int = 0  # since the last step's line
+    is_loss_announced: bool = False  # words or a part have told of a NaN loss that may yet be printed
 
     def add_loss(self, phase: str, step: float | None, time: float | None) -> None:
-        self.losses[phase] = self.losses.get(phase, 0) + 1
+        self.losses[phase] = self.losses.get(phase, 0) + (not self.is_loss_announced)
+        self.is_loss_announced = False
         if step is not None:
             self.first_step = step if self.first_step is None else self.first_step
             self.last_step = step
@@ -35,7 +37,15 @@ class NonFinite:
         self.undated = time is None
         self.time = self.time if time is None else time
 
+    def announce_loss(self, phase: str, step: float | None, time: float | None) -> None:
+        """Count a loss that a line tells of in words, unless it is the one that was just printed."""
+        if self.finite_since or self.is_loss_announced:
+            self.is_loss_announced = False
+            self.add_loss(phase, step, time)
+            self.is_loss_announced = True
+
     def add_finite_loss(self, phase: str) -> None:
+        self.is_loss_announced = False
         if phase == catalog.TRAIN:
             self.finite_since += 1
             self.undated = False

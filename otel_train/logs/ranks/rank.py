@@ -52,8 +52,13 @@ class LoggedRank:
         if record.aside:
             self._add_aside(record, source)
             return
+        if record.announces_nan:
+            self.nonfinite.announce_loss(phase, record.numbers.get(role.STEP, self.course.shown_step), record.time)
+            return
         training = phase == catalog.TRAIN
         if training and not record.beside_steps and not self.life.is_untroubled:
+            if self.course.is_summary(record.numbers):
+                return
             self._reconsider_end(record, source)
         if training and record.time != self.stages.last_progress and self.course.compare(record.numbers) == -1:
             self.stages.interrupted = True
@@ -183,7 +188,9 @@ class LoggedRank:
         if math.isfinite(total):
             self.nonfinite.add_finite_loss(record.phase)
         else:
+            self.nonfinite.is_loss_announced = False
             self.nonfinite.add_loss(record.phase, self.course.shown_step, record.time)
+            self.nonfinite.is_loss_announced = record.may_precede_loss
 
     def _add_loss(self, record: Record) -> None:
         loss, phase = record.numbers[role.LOSS], record.phase

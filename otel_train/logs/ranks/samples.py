@@ -76,7 +76,7 @@ def _course(rank: LoggedRank) -> Iterator[_MaybeSample]:
 
 def _stages(rank: LoggedRank) -> Iterator[_MaybeSample]:
     stages, progress = rank.stages, rank.stages.progress
-    for stage in {stages.current, *stages.seconds}:
+    for stage in sorted({stages.current, *stages.seconds}):
         yield catalog.STAGE, {"stage": stage}, float(stage == stages.current)
         yield catalog.STAGE_TIME, {"stage": stage}, stages.seconds.get(stage, 0.0)
     yield catalog.LAST_PROGRESS_TIME, {}, stages.last_progress
@@ -91,7 +91,7 @@ def _stages(rank: LoggedRank) -> Iterator[_MaybeSample]:
 
 def _nonfinite(rank: LoggedRank) -> Iterator[_MaybeSample]:
     nonfinite = rank.nonfinite
-    for phase in {catalog.TRAIN, catalog.EVAL, *rank.steps}:
+    for phase in sorted({catalog.TRAIN, catalog.EVAL, *rank.steps}):
         yield catalog.STEPS, {"phase": phase}, rank.steps.get(phase, 0)
         yield catalog.NONFINITE_LOSSES, {"phase": phase}, nonfinite.losses.get(phase, 0)
     yield catalog.FIRST_NONFINITE_STEP, {}, nonfinite.first_step

@@ -31,7 +31,9 @@ FORMAT = Format(
         "samples_train_loss": role.LOSS,
         "samples_lr": role.LEARNING_RATE,
     },
-    lone_losses=False,  # tags come one at a time
+    # Tags come one at a time.
+    lone_losses=False,
+    lone_parts=False,
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from typing import Any
 
@@ -51,7 +52,7 @@ class Blocks:
             return None
         if not printed and not any(map(str.isalpha, key)):
             return []
-        indented = line.text.startswith(("  ", "\t"))
+        indented = line.text.startswith(("  " if block["phase"] == catalog.TRAIN else " ", "\t"))
         counts_steps = block["phase"] == catalog.TRAIN and block["place"].keys() & {role.STEP, role.BATCH}
         if not indented:
             # A line that keeps coming, such as a heartbeat, is no part of the step and must not hide a stall.
@@ -74,9 +75,16 @@ class Blocks:
         record.time = block["time"]
         if role.LOSS in record.numbers:
             block["losses"].append(record.phase)
+        elif record.loss_parts is not None:
+            # A block counts at most one NaN, however many of its parts have it.
+            if block.get("has_nan"):
+                record.loss_parts = None
+            else:
+                block["has_parts"], block["has_nan"] = True, not math.isfinite(record.loss_parts)
+                record.may_precede_loss = True
         if record.phase != catalog.TRAIN:
             record.aside = role.LOSS not in record.numbers
-        elif catalog.TRAIN in block["losses"]:
+        elif catalog.TRAIN in block["losses"] or block.get("has_parts"):
             record.numbers = block.pop("numbers", {}) | record.numbers
             record.values = block.pop("values", {}) | record.values
         else:

@@ -12,6 +12,7 @@ _BORDER = re.compile(r"[|│┃║]")
 _GAP = re.compile(r"\t|  ")
 _ROW_START = re.compile(r"[\s|│┃║]{0,200}\d")
 _CELL = re.compile(r"[-+]?\d[\d.,:/]{0,40}(?:e[-+]?\d{1,3})?[a-z%]{0,3}|[-+]?(?:nan|inf)|-{1,3}|n/a|none", re.I)
+_BOXED = re.compile(r"[|│] {1,40}([A-Za-z][\w/.@-]{0,80}) {1,80}[|│] {1,40}(\S{0,40}) {0,40}[|│] ?")
 _BAR = re.compile(r": {1,3}\d{1,3}%")
 
 
@@ -38,6 +39,17 @@ def as_keyed_line(header: list[list[str]], text: str) -> str | None:
     if not names or not all(map(_CELL.fullmatch, cells)):
         return None
     return ", ".join(f"{name}: {cell}" for name, cell in zip(names, cells, strict=True)) + text[end:]
+
+
+def boxed_figure(text: str) -> str | None:
+    """Return a row of a box of names and numbers as a line of a block. The row with the step is the block's heading."""
+    row = _BOXED.fullmatch(text)
+    if not row or not _CELL.fullmatch(row[2] or "-"):
+        return None
+    if not row[2]:
+        return "-"  # A section's title says nothing, and the block goes on.
+    name = "step" if row[1] == "total_timesteps" else row[1]  # This is what stable-baselines3 plots against.
+    return f"{'' if name == 'step' else '  '}{name}: {row[2]}"
 
 
 def _names_training(names: list[str]) -> bool:

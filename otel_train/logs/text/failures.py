@@ -23,7 +23,8 @@ _TRACEBACK = "Traceback (most recent call last)"
 _SURVIVED = re.compile(r"Exception ignored|Exception in thread|--- Logging error ---")
 _WARNING = re.compile(r"\bWARN(ING)?\b|\bW\d{4} ")
 _OF_AN_ERROR = re.compile(r"(?i)\b(retrying|ignor|skipping|caught|exception|error|failed|could not)|:\s*$")
-_LAUNCHERS_OWN = ("ChildFailedError", "ProcessExitedException", "CalledProcessError")
+_GOING_ON = r"(?i:retry|skip|reduc|recover|fall(ing)? back)"
+_LAUNCHERS_OWN = ("ChildFailedError", "CalledProcessError")
 
 # Ends with no Python exception. The reason follows from the text, unless one is given here.
 _FATAL = {
@@ -43,10 +44,13 @@ _FATAL = {
     r"exits with return code = \d|srun: error: .{0,80}: Exited with exit code": "exception",
     r"watchdog got stuck for|Heartbeat monitor timed out": "collective_timeout",
     r"Model diverged with loss|Invalid loss, terminating training": "nonfinite",
-    r"^- Memory not enough": "oom",
+    r"^- Memory not enough|^out of memory$|^TERM_MEMLIMIT: |PBS: job killed: v?mem ": "oom",
+    rf"\b(ERROR|CRITICAL|FATAL|Error)\b(?!.*{_GOING_ON}).{{0,200}}(?i:out of memory)": "oom",
+    r"^\[CUDA ERROR\] |\bError: Aborted from ": "",
 }
 _STOPPED = r"\*\*\* (JOB|STEP) .{0,120} CANCELLED AT|Received (Signals\.SIG(TERM|INT)|\S{1,2}) death signal"
 _STOPPED += r"|(^|\d )Terminated( {2,}\S.*|\s*)$|`Termination signal` is detected"
+_STOPPED += r"|^TERM_(RUNLIMIT|OWNER|ADMIN|PREEMPT): |PBS: job killed: walltime|terminated with signal SIGTERM"
 _FATAL_PATTERNS = {re.compile(text): reason for text, reason in _FATAL.items()}
 _STOPPED_PATTERN = re.compile(_STOPPED)
 _ROOT_CAUSE = re.compile(r"Root Cause \(first observed failure\)|^ +(rank|exitcode) +: (-?\d{1,7})\b")
@@ -55,11 +59,14 @@ _STATED_RANK = re.compile(
     r"(?:^|\[|\[PG (?:ID )?0 [^\]]{0,60}?)(?i:rank):? ?(\d{1,7})[:\]]|noticed that process rank (\d{1,7})"
 )
 
+_SRUNS_TASK = re.compile(r"srun: error: \S{1,80} task (\d{1,7}): ")
+# torch.multiprocessing.spawn says this before a process's traceback, or in an exception of its own if it has none.
+_SPAWNED = re.compile(r"(?:^-- P|ProcessExitedException: p)rocess (\d{1,7}) terminated with (signal )?")
 # Cheap enough for every shape. No line is looked at more closely without one of these, or a traceback under way.
 HINT = re.compile(
     r"Exception|Interrupt|Traceback|rror|emory|Watchdog|terminate|what\(|^F\d|failed|stopping|oom|Killed|fault"
     r"|Illegal|Aborted|return code|on signal|diverged|Invalid loss|Terminat|watchdog"
-    r"|NCCL|process down|Heartbeat|CANCELLED|death signal|Root Cause|^ +(rank|exitcode) +:"
+    r"|NCCL|process down|Heartbeat|CANCELLED|death signal|Root Cause|^ +(rank|exitcode) +:|CUDA ERROR|^TERM_|PBS: "
 )
 
 
@@ -78,11 +85,13 @@ class Failures:
         self._tracebacks: dict[str, bool] = state.setdefault("tracebacks", {})
         self._frames: dict[str, list[Frame]] = state.setdefault("frames", {})  # of those tracebacks so far
         self._root_cause: dict[str, int] = state.setdefault("root_cause", {})
+        self._spawned: dict[str, int] = state.setdefault("spawned", {})  # whose traceback each speaker passes on
 
     def in_traceback(self, speaker: str) -> bool:
         return speaker in self._tracebacks
 
     def give_up(self, speaker: str) -> None:
+        self._spawned.pop(speaker, None)
         if self._tracebacks.pop(speaker, None) is not None:
             self._frames.pop(speaker, None)
 
@@ -96,6 +105,8 @@ class Failures:
         if _STOPPED_PATTERN.search(text):
             self.give_up(speaker)
             return Record(ending=TERMINATED)
+        if spawned := _SPAWNED.search(text):
+            return self._from_spawn(spawned, speaker)
         if speaker in self._tracebacks:
             if frames := printed_frames(text):
                 self._frames[speaker] = [*frames, *self._frames.get(speaker, ())][:MAX_FRAMES]
@@ -103,6 +114,9 @@ class Failures:
             if raised := _EXCEPTION.match(text) or _ANY_CLASS.match(text) or _BEHIND_PREFIX.search(text):
                 stack = tidy_stack(self._frames.pop(speaker, ()))
                 record, survived = _from_exception(raised, line, stack), self._tracebacks.pop(speaker)
+                if raised["type"] == "ProcessRaisedException":
+                    return None  # The process's own traceback follows.
+                record.rank = self._spawned.get(speaker, record.rank)
                 return None if survived and record.ending and record.ending.reason in VAGUE_REASONS else record
             if text[:1].isspace():
                 return None
@@ -118,8 +132,18 @@ class Failures:
         for fatal, reason in _FATAL_PATTERNS.items():
             if found := fatal.search(text):
                 ending = printed_failure("", line[found.start() :].strip(), reason or reason_in(text))
-                return Record(rank=_rank_in(text), ending=ending)
+                task = _SRUNS_TASK.search(text)
+                return Record(rank=int(task[1]) if task else _rank_in(text), ending=ending, from_launcher=bool(task))
         return None
+
+    def _from_spawn(self, line: re.Match[str], speaker: str) -> Record | None:
+        self.give_up(speaker)
+        if line[0].startswith("--"):
+            self._spawned[speaker] = int(line[1])
+            return None
+        message = line.string[line.start(1) - len("process ") :].strip()
+        ending = printed_failure("", message, catalog.KILLED if line[2] else "exception")
+        return Record(rank=int(line[1]), ending=ending, from_launcher=True)
 
     def _from_summary(self, line: re.Match[str]) -> Record | None:
         """Read a line of torchrun's summary, which names the first rank to fail and its exit code."""

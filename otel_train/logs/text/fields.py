@@ -18,7 +18,7 @@ _VALUE = pattern(
     r"|(?:[nuµμm]?s|secs?|seconds?|min|[kKMGT]i?[Bb]|(?<! )[kKMG])\b(?![/:=])))?"
 )
 # From the end of a key to its number.
-_SEPARATOR = re.compile(r"""['"]?(?: {0,9}(?P<sign>[:=：])| is| |\[)[\s'"\[(+]{0,24}$""")  # noqa: RUF001
+_SEPARATOR = re.compile(r"""['"]?(?: {0,40}(?P<sign>[:=：])| is| |\[)[\s'"\[(+]{0,24}$""")  # noqa: RUF001
 _WORD = r"[^\s,;|:=：，{}\[\]()'\"<>]{1,200}"  # noqa: RUF001
 _KEY = re.compile(rf"(?:{_WORD} ){{0,6}}{_WORD}(?: ?\([\w/%]{{1,20}}\))?$")
 _KEY_LENGTH = 260
@@ -26,9 +26,11 @@ _SOME_PHASE = re.compile(rf"(?<![\w/.-])({'|'.join(PHASES)})(?![\w/.-])", re.IGN
 _STATED_PHASE = re.compile(rf"""\b(?:{"|".join(PHASE_KEYS)})['"]? ?[:=] ?['"]?({"|".join(PHASES)})\b""", re.IGNORECASE)
 # Words after which "step" or "epoch" is not where training stands.
 _NOT_HERE = re.compile(
-    r"per|warmup|max|min|save|best|num|every|last|next|from|to|until|start|of|accumulation|lora", re.I
+    r"per|warmup|max|min|save|best|num|every|last|next|from|to|until|start|of|accumulation"
+    r"|lora|mean|avg|average|median|effective|reciprocal",
+    re.I,
 )
-_FILLER = re.compile(r"at|for|in|the|set|info|result|results|summary|finished|done|-+|\W+", re.IGNORECASE)
+_FILLER = re.compile(r"at|for|in|the|set|info|result|results|summary|finished|done|-+|\W+|/\S+", re.IGNORECASE)
 # What follows these words is from an earlier evaluation.
 _BEST = re.compile(
     r"(?<![\w/.-])(?:best|lowest)(?:(?![\w/.-])|_(?:epoch|step|iter))"
@@ -38,7 +40,7 @@ _BEST = re.compile(
 _WHEN = re.compile(r"(?i)(?:\(|@|\b(?:at|in|on|from|after)) ?\w{1,12}\W{0,3}$")
 # With one of these behind it, a number is a name or has an unknown scale: 3e19ab2, 7b-chat, 5m.
 _NO_QUANTITY = re.compile(r"[a-zA-Z]{1,9}(?:\d|-[a-z])|m\b")
-_SCORE = re.compile(r"(?i)acc|top-?\d|precision|recall|error")
+_SCORE = re.compile(r"(?i)acc|top-?\d|precision|recall|error|^(test|val\w*|eval)$")
 
 
 def phase_of_line(shape: str) -> str | None:
@@ -66,7 +68,7 @@ def find_fields(shape: str, own_keys: Mapping[str, str]) -> Iterator[Field]:
         if only_recalls or after_best:
             known = known._replace(role=None) if known and _BEST.search(known.name) else None
         has_role = has_role or bool(known and known.role not in (None, role.RANK))
-        # The 9870 of "Accuracy: 9870/10000" is no accuracy.
+        # The 9870 of "Accuracy: 9870/10000" is no accuracy, and "Test: [7/48]" counts batches.
         if (
             known
             and not known.role
@@ -93,7 +95,8 @@ def _meaning_before(before: str, own_keys: Mapping[str, str], first: bool) -> Me
         _FILLER.fullmatch(words[0]) or (words[0].lower() in PHASES and _FILLER.fullmatch(words[1]))
     ):
         del words[0]
-    if not any(map(str.isalpha, words[-1])):
+    # A word that begins with a slash is the unit of the number before it.
+    if not any(map(str.isalpha, words[-1])) or words[-1].startswith("/"):
         return None
     whole = printed_meaning(" ".join(words), own_keys)
     if whole.role and (separator["sign"] != "=" or whole.role != role.LOSS or len(words) == 1 or whole.grade < 3):

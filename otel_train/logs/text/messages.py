@@ -42,6 +42,8 @@ class Messages:
             return self._read_plain(line, records)
         if "header" in self._state and (row := columns.as_keyed_line(self._state["header"], line.text)):
             return self._read_plain(line._replace(text=row), [])
+        if line.text.startswith(("|", "│")) and (row := columns.boxed_figure(line.text)):
+            return self._read_plain(line._replace(text=row), [])
         if '"' in line.text and _JSON.match(line.text) and (texts := objects.plain_lines(line.text)):
             return [record for text in texts for record in self._read_plain(line._replace(text=text), [])]
         return self._read_plain(line, [])
@@ -70,6 +72,10 @@ class Messages:
         if not records:
             continued = self._blocks.read(plan, key, printed, line, speaker)
             records = self._follow(plan, printed, line) if continued is None else self._with_heading(continued)
+        if plan.announces_nan:
+            place = plan.heading.records(shapes.as_floats(printed)) if plan.heading else []
+            phase, numbers = (place[0].phase, place[0].numbers) if place else (catalog.TRAIN, {})
+            records = [*records, Record(phase, numbers, announces_nan=True)]
         return self._attributed(records, line)
 
     def _with_heading(self, records: list[Record]) -> list[Record]:

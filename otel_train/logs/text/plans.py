@@ -33,11 +33,13 @@ _REWRITES = {
     r"\[ *(#)/ *(#) \( ?#%\)\]": r", samples: \1, ",
     r"(?i)\bend of (epoch +#)": r"\1",
     r"\bThe grad(?:ient)? norm is ": "grad_norm: ",
+    r"(?i)\bloss train:? (-?#),? val(?:id)?:? (-?#)": r"train_loss: \1, val_loss: \2",
+    r"Computation: (#) steps/s": r"samples/s: \1",  # In rsl_rl these are the environments' steps.
 }
 _FINISHED = re.compile(
     r"(?:^|[|\]:-] ?)\W{0,20}(?:training (?:is |has )?(?:finished|completed?|done|ended)(?: successfully)?"
     r"|(?:finished|done|completed|end of) training|train success)(?:\W*$|[.!]| in | after | at )"
-    r"|`Trainer\.fit` stopped",
+    r"|`Trainer\.fit` stopped|\bsaving (?:the )?final model\b|(?:^|[|\]] )training time \|$",
     re.IGNORECASE,
 )
 _STAGES = {
@@ -50,12 +52,17 @@ _CONFIGURATION = re.compile(
 )
 _WORTH_A_LOOK = re.compile(
     r"(?i)loss|step|epoch|iter|\blr|cost|norm|mem|it/s|s/it|\?it|/s\b|/sec|merge|eval|val|test|train|sav|checkpoint|size|freq"
-    r"|batch|xent|nll|vram"
+    r"|batch|xent|nll|vram|exiting"
 )
 _EPOCH_HEADING = r"(?i)^\W{0,80}epoch[ :\[]{0,9}(#)(?: ?(?:/|of) ?(#))?\W*$"
-_PHASE_HEADING = re.compile(rf"(?i)\W{{0,80}}({'|'.join(PHASES)})(?: (?:results?|metrics|summary))?\W{{0,80}}")
+_PHASE_HEADING = re.compile(rf"(?i)\W{{0,80}}({'|'.join(PHASES)})(?: (?:results?|metrics|summary|error))?\W{{0,80}}")
 _UNREADABLE_LOSS = (
     r"""(?i)(?:^|[^\w\s/.] ?|# |  |\t)(?:train[_ /])?loss['"]? ?[:=] ?(?![\s'"]*(?:none|null|n/a|-+(?!\S)|-+,|$))"""
+)
+_ANNOUNCED_NAN = re.compile(
+    r"(?i)(?<!no )\b(?:nan|inf|infinite|non-?finite)(?:(?: or |/)inf)? loss (?:was )?(?:detected|encountered|found)"
+    r"|(?<!no )\b(?:nan|inf) (?:detected|encountered|found) in (?:the )?loss\b"
+    r"|\b(?:detected|encountered|found|got) (?:a )?(?:nan|inf|non-?finite)(?:(?: or |/)inf)? (?:in )?loss\b"
 )
 # A rank with no space before its number is part of the shape. A GPU's number is the best that such a line has.
 RANK_TAG = re.compile(r"(?i)[\[(](?:rank[_-]?|gpu[ :]?)([0-9]{1,7})[\])]|(?:^|\| |- )rank[_-]?([0-9]{1,7})(?=[: ])")
@@ -84,6 +91,7 @@ class Plan:
     has_duration: bool = False
     has_rank_tag: bool = False
     unreadable_loss: bool = False
+    announces_nan: bool = False
     heading: Layout | None = None  # of a line that further lines of figures may continue
     header: list[list[str]] = field(default_factory=list)  # the names of a table's columns
     # A checksum of the words before the loss, less the word for training.
@@ -131,6 +139,7 @@ def _plan(key: str) -> Plan:
     if format is GENERAL and _CONFIGURATION.search(shape):
         return plan
     if role.LOSS not in layout.roles:
+        plan.announces_nan = format is GENERAL and bool(_ANNOUNCED_NAN.search(key))
         plan.unreadable_loss = bool(layout.roles & _POSITION and pattern(_UNREADABLE_LOSS).search(shape))
         plan.heading = _heading(layout, shape) if format is GENERAL and not plan.redrawn else None
     elif format is GENERAL and layout.phase == catalog.TRAIN and layout.roles & {*_POSITION, role.EPOCH}:
@@ -165,7 +174,9 @@ def _rewritten(shape: str, format: Format) -> str:
 def _heading(layout: Layout, shape: str) -> Layout | None:
     if named := _PHASE_HEADING.fullmatch(shape):
         return Layout((), PHASES[named[1].lower()], GENERAL)
-    return layout if layout.roles & {*_POSITION, role.EPOCH} and not shape.startswith(("  ", "\t")) else None
+    # An indented counter may be part of a printed configuration, unless it has its total, as in "step 7/100".
+    may_head = layout.roles & {role.TOTAL_STEPS, role.TOTAL_BATCHES} or not shape.startswith(("  ", "\t"))
+    return layout if may_head and layout.roles & {*_POSITION, role.EPOCH} else None
 
 
 def _note_words(plan: Plan, shape: str, fields: list[Field]) -> None:
