@@ -86,6 +86,7 @@ def test_jax_has_what_its_probe_reads(python):
 @pytest.mark.parametrize("environment", ["frameworks", "opennmt"])
 def test_tensorflow_has_what_its_probe_reads(python, environment):
     script = """
+        os.environ['TF_CPU_ALLOCATOR_USE_BFC'] = 'true'  # The default allocator keeps statistics only on some CPUs.
         import tensorflow as tf
         from tensorflow.python.eager.context import context_safe
         from otel_train.probes.allocators import tensorflow as probe

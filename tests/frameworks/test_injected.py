@@ -59,7 +59,8 @@ def test_mpirun_passes_the_folder_and_the_job_to_a_node_that_gets_no_variables(p
     }
     script = processes.unmodified("""
         from otel_train.recording.identity.identify import identify
-        print(*identify(None, None, None).key, "_otel_train_imports" in sys.modules, "OTEL_TRAIN_DIR" in os.environ)
+        facts = *identify(None, None, None).key, "_otel_train_imports" in sys.modules, "OTEL_TRAIN_DIR" in os.environ
+        sys.stdout.write(" ".join(map(str, facts)) + "\\n")  # With one write, the ranks' lines do not mix.
     """)
     # A job's own -x must keep working beside ours.
     mpirun = ("mpirun", "--allow-run-as-root", "--mca", "plm_rsh_agent", ssh, "-x", "A=1", "-H", "localhost,node2")
