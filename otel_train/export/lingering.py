@@ -8,8 +8,9 @@ from collections.abc import Callable
 from otel_train import catalog
 from otel_train.export.scrapers import Scrapers
 from otel_train.store.directory import StateDirectory
-from otel_train.store.reader import Snapshot, asked_to_stop
+from otel_train.store.reader import asked_to_stop
 from otel_train.store.scanner import Scan
+from otel_train.store.snapshot import Snapshot
 from otel_train.store.stacks import SIGTERM_GRACE_SECONDS
 from otel_train.store.viewing import view_of
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable
 from otel_train import catalog
 from otel_train.store import presence
 from otel_train.store.directory import StateDirectory
-from otel_train.store.reader import Snapshot
 from otel_train.store.scanner import Scan
+from otel_train.store.snapshot import Snapshot
 
 _MAX_SCRAPERS = 16
 
@@ -48,4 +48,4 @@ class Scrapers:
 
 def _end_of(rank: Snapshot) -> Hashable:
     """Tell one end from another. An attempt ends twice if another process goes on with it."""
-    return rank.attempt, rank.samples.get((catalog.START_TIME.name, ()))
+    return rank.attempt, rank.value(catalog.START_TIME)

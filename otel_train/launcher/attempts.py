@@ -12,7 +12,8 @@ from otel_train.store.directory import StateDirectory
 from otel_train.store.evidence import NO_EVIDENCE, Evidence
 from otel_train.store.formulas import Buckets
 from otel_train.store.layout import DamagedFileError, RankKey
-from otel_train.store.reader import NewerFormatError, Snapshot, read_rank
+from otel_train.store.reader import NewerFormatError, read_rank
+from otel_train.store.snapshot import Snapshot
 from otel_train.store.writer import RankWriter
 
 

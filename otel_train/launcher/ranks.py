@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-import struct
 import time
 from collections.abc import Iterable, Iterator
 
 from otel_train import catalog
-from otel_train.store.directory import EXIT_SUFFIX, StateDirectory
+from otel_train.store.directory import StateDirectory
 from otel_train.store.evidence import write_evidence
+from otel_train.store.exit_file import write_exit_status
 from otel_train.store.layout import DamagedFileError
-from otel_train.store.reader import NewerFormatError, Snapshot, read_rank
+from otel_train.store.reader import NewerFormatError, read_rank
 from otel_train.store.scanner import request_stacks
+from otel_train.store.snapshot import Snapshot
 
 
 def has_left_the_end_open(rank: Snapshot) -> bool:
@@ -67,9 +68,7 @@ class LaunchedRanks:
         if ranks and all(has_left_the_end_open(rank) for _, rank in ranks):
             directory, last = max(ranks, key=lambda pair: pair[1].heartbeat)
             with contextlib.suppress(OSError):
-                descriptor = directory.open_for_writing(last.attempt.key.stem + EXIT_SUFFIX)
-                with open(descriptor, "wb") as file:
-                    file.write(struct.pack("ii", last.attempt.number, status))
+                write_exit_status(directory, last.attempt, status)
 
     def note_job_failure(self) -> None:
         """Note in each terminated rank's evidence that the job failed, since a rank cannot tell that from a cancel."""

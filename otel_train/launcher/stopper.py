@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from otel_train import settings
 from otel_train.launcher.signals import send
+from otel_train.model.processes import ProcessStatus, process_status
 from otel_train.store import presence
 from otel_train.store.directory import StateDirectory
 
@@ -20,12 +21,7 @@ _AFTER_KILL_SECONDS = 5.0
 
 class _Process(NamedTuple):
     pid: int
-    started: int  # This tells it from a later process with the same id.
-
-
-class _Status(NamedTuple):
-    parent: int
-    is_stopped: bool
+    started: float  # This tells it from a later process with the same id.
 
 
 class Stopper:
@@ -68,14 +64,14 @@ class Stopper:
             if status.is_stopped:
                 send(process.pid, signal.SIGCONT)
 
-    def _find_members(self) -> dict[_Process, _Status]:
+    def _find_members(self) -> dict[_Process, ProcessStatus]:
         living = _living()
         # If the job adopts orphans, an exporter that one of its ranks has started is among its children.
         exporter = presence.read_status(self._directory)
         for process in living.keys() - self._members - self._strangers:
             (self._members if self._has_mark(process) else self._strangers).add(process)
         found = self._members & living.keys()
-        members: dict[_Process, _Status] = {}
+        members: dict[_Process, ProcessStatus] = {}
         while found:
             members |= {process: living[process] for process in found}
             parents = {process.pid for process in found}
@@ -95,13 +91,6 @@ class Stopper:
         return False
 
 
-def _living() -> dict[_Process, _Status]:
-    living = {}
-    for name in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError, LookupError), open(f"/proc/{name}/stat", "rb") as file:
-            fields = file.read().rpartition(b") ")[2].split()
-            state, parent, threads, started = fields[0], int(fields[1]), int(fields[17]), int(fields[19])
-            # A process whose first thread has ended looks like a zombie, while its other threads run on.
-            if state not in b"ZX" or threads > 1:
-                living[_Process(int(name), started)] = _Status(parent, state == b"T")
-    return living
+def _living() -> dict[_Process, ProcessStatus]:
+    found = ((int(name), process_status(name)) for name in os.listdir("/proc") if name.isdecimal())
+    return {_Process(pid, status.started): status for pid, status in found if status and status.is_alive}

@@ -9,7 +9,7 @@ from otel_train.diagnosis.finding import JOB_ENDED, Finding
 from otel_train.diagnosis.wording import lines_of, shares
 from otel_train.model import kinds
 from otel_train.model.text import for_terminal
-from otel_train.store.reader import Snapshot
+from otel_train.store.snapshot import Snapshot
 from otel_train.store.view import RankView
 from otel_train.store.viewing import view_of
 

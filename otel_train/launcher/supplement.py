@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from otel_train import catalog
-from otel_train.catalog import Metric
 from otel_train.launcher.printed_figures import Line, PrintedFigures
 from otel_train.launcher.ranks import LaunchedRanks
 from otel_train.logs.record import Record
 from otel_train.model import roles
 from otel_train.store.directory import StateDirectory
 from otel_train.store.printed import write_printed
-from otel_train.store.reader import Snapshot
 from otel_train.store.records import Attempt
+from otel_train.store.snapshot import Snapshot
 
 _MAX_WAITING = 4096
 _PAUSE_SECONDS = 0.5
@@ -72,7 +71,7 @@ class Supplement:
                 continue
             rank, read_at = found[1], line.written[1]
             # Before its rank, a job prints its settings and perhaps a first evaluation. Or it is an earlier attempt.
-            is_early = read_at < _number(rank, catalog.START_TIME)
+            is_early = read_at < (rank.value(catalog.START_TIME) or 0.0)
             if is_early and (line.record.aside or not is_first):
                 continue
             figures = self._figures.get(rank.attempt) or self._figures.setdefault(rank.attempt, PrintedFigures())
@@ -83,7 +82,7 @@ class Supplement:
             changed[rank.attempt] = found
         for attempt, (directory, rank) in changed.items():
             with contextlib.suppress(OSError):  # The rank reports a directory that cannot be written.
-                write_printed(directory, attempt, self._figures[attempt].result(_number(rank, catalog.STEP)))
+                write_printed(directory, attempt, self._figures[attempt].result(rank.value(catalog.STEP) or 0.0))
 
 
 def _by_run(ranks: Sequence[_Found]) -> list[list[_Found]]:
@@ -106,7 +105,7 @@ def _subject(runs: list[list[_Found]], line: Line) -> _Found | None:
 
 
 def _start_of(run: list[_Found]) -> float:
-    return min(_number(rank, catalog.START_TIME) for _, rank in run)
+    return min((rank.value(catalog.START_TIME) or 0.0) for _, rank in run)
 
 
 def _last_step_time(run: list[_Found]) -> float:
@@ -116,13 +115,8 @@ def _last_step_time(run: list[_Found]) -> float:
 
 def _step_at(rank: Snapshot, moment: float) -> float:
     """Return the rank's step at that moment, since the rank may have gone on while a line waited to be parsed."""
-    if _number(rank, catalog.LAST_PROGRESS_TIME) > moment:
+    if (rank.value(catalog.LAST_PROGRESS_TIME) or 0.0) > moment:
         for skipped in (max(rank.journal_length - 16, 0), 0):
             if earlier := [row.step for row in rank.journal(skipped) if row.time <= moment]:
                 return earlier[-1]
-    return _number(rank, catalog.STEP)
-
-
-def _number(rank: Snapshot, metric: Metric) -> float:
-    sample = rank.samples.get((metric.name, ()))
-    return sample if isinstance(sample, float) else 0.0
+    return rank.value(catalog.STEP) or 0.0

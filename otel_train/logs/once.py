@@ -9,9 +9,10 @@ from otel_train.logs.logbook import Logbook, LogOptions
 from otel_train.logs.ranks.samples import samples_of
 from otel_train.logs.stream import READ, UNRECOGNISED
 from otel_train.store.layout import RankKey
-from otel_train.store.reader import Snapshot, add_state
+from otel_train.store.reader import add_state
 from otel_train.store.records import Attempt
 from otel_train.store.scanner import Scan
+from otel_train.store.snapshot import Snapshot
 
 
 def read_logs(paths: Iterable[str], options: LogOptions, now: float) -> tuple[Scan, bool]:
@@ -29,8 +30,7 @@ def read_logs(paths: Iterable[str], options: LogOptions, now: float) -> tuple[Sc
             attempt = Attempt(RankKey(job.name, job.run_id, number), 0, now, from_log=True)
             snapshot = Snapshot(attempt, rank.life.state, rank.life.ended or now, {}, {})
             for metric, labels, value in samples_of(rank, options.gpu_memory_limit):
-                snapshot.metrics[metric.name] = metric
-                snapshot.samples[metric.name, tuple(sorted(labels.items()))] = value
+                snapshot.put(metric, value, **labels)
             add_state(snapshot)
             ranks.append(snapshot)
     for stream in logbook.streams.values():

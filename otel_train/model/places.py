@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType, TracebackType
 from typing import NamedTuple
@@ -56,6 +57,15 @@ def place_of(stack: Sequence[Frame]) -> str | None:
     """Return the user's innermost line, as `train.py:88 in main`."""
     frame = own_frame(stack)
     return frame and str(frame._replace(file=frame.file.rpartition("/")[2]))
+
+
+def first_outside_frame() -> FrameType | None:
+    """Return the innermost frame of this thread that is not otel_train's own."""
+    frame: FrameType | None = sys._getframe()
+    # Our wrappers have the name of what they wrap, but keep our globals.
+    while frame and str(frame.f_globals.get("__name__")).startswith("otel_train."):
+        frame = frame.f_back
+    return frame
 
 
 def stack_from(frame: FrameType | None) -> tuple[Frame, ...]:

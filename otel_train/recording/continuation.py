@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from otel_train import catalog
 from otel_train.recording.series.steps import StepRecorder
 from otel_train.store.layout import UNSET
-from otel_train.store.reader import Snapshot
+from otel_train.store.snapshot import Snapshot
 from otel_train.store.writer import RankWriter
 
 _KEPT_GAUGES = (
     *(catalog.STEP, catalog.EPOCH, catalog.PROGRESS, catalog.LEARNING_RATE, catalog.GRADIENT_NORM),
     *(catalog.LOSS, catalog.LOSS_AVERAGE, catalog.LOSS_MAX, catalog.VALUE),
 )
-_TRAINING_STEPS = (catalog.STEPS.name, (("phase", catalog.TRAIN),))
 
 # Whether the work that is under way trains, while a framework has told us.
 _work: list[bool] = []
@@ -34,7 +33,7 @@ def expected(*, trains: bool) -> Iterator[None]:
 def goes_on_with(previous: Snapshot) -> bool:
     if not _work or previous.state != catalog.COMPLETE or previous.attempt.from_log:
         return False
-    return not (_work[-1] and previous.samples.get(_TRAINING_STEPS))
+    return not (_work[-1] and previous.value(catalog.STEPS, phase=catalog.TRAIN))
 
 
 def writer_after(previous: Snapshot, wall_time: float) -> RankWriter:

@@ -21,7 +21,7 @@ from otel_train.records.sampling import RankCurves
 from otel_train.records.thinning import Curve, Spans
 from otel_train.store.command import read_command
 from otel_train.store.directory import StateDirectory
-from otel_train.store.reader import Snapshot
+from otel_train.store.snapshot import Snapshot
 from otel_train.store.view import RankView
 
 _MAX_RANKS_WITH_CURVES = 128

@@ -15,7 +15,7 @@ from otel_train.records.pruning import Retention, prune
 from otel_train.records.turns import Turns
 from otel_train.records.writing import stretch_of
 from otel_train.store.directory import StateDirectory
-from otel_train.store.reader import Snapshot
+from otel_train.store.snapshot import Snapshot
 from otel_train.store.view import RankView
 
 logger = logging.getLogger("otel_train")

@@ -9,7 +9,7 @@ from otel_train.records import format
 from otel_train.records.format import Point
 from otel_train.records.thinning import Curve, Spans
 from otel_train.store.journal import PLACE
-from otel_train.store.reader import Snapshot
+from otel_train.store.snapshot import Snapshot
 from otel_train.store.view import RankView
 
 LATEST_STEPS, _LATEST_READINGS = 256, 16
@@ -19,7 +19,6 @@ _RATES = (format.TOKEN_RATE, format.SAMPLE_RATE, format.STEP_RATE)
 # The lines break where a step takes this long, and this many times as long as the one before.
 _PAUSE_SECONDS, _PAUSE_STEPS = 4.0, 10
 _MEMORY_SECONDS = 1.0
-_TRAIN_LOSSES = (catalog.NONFINITE_LOSSES.name, (("phase", catalog.TRAIN),))
 
 
 class RankCurves:
@@ -73,8 +72,7 @@ class RankCurves:
             for peak in snapshot.peaks():
                 if (self._last_step_time or 0.0) < peak.time < rows[0].time:
                     self._add(format.LOSS, peak.time, peak.step, peak.loss)
-        nonfinite = snapshot.samples.get(_TRAIN_LOSSES)
-        nonfinite = nonfinite if isinstance(nonfinite, float) else 0.0
+        nonfinite = snapshot.value(catalog.NONFINITE_LOSSES, phase=catalog.TRAIN) or 0.0
         unseen, self._nonfinite_read = nonfinite - self._nonfinite_read, nonfinite
         for row in rows:
             unseen -= row.loss is not None and not math.isfinite(row.loss)

@@ -24,7 +24,8 @@ from otel_train.store.directory import (
     StateDirectory,
 )
 from otel_train.store.layout import DamagedFileError, RankKey
-from otel_train.store.reader import NewerFormatError, Snapshot, read_rank
+from otel_train.store.reader import NewerFormatError, read_rank
+from otel_train.store.snapshot import Snapshot
 from otel_train.store.writer import RankWriter
 
 # The lock comes last, since it guards the others.

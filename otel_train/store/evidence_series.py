@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from otel_train import catalog
 from otel_train.catalog import Metric
@@ -20,12 +19,9 @@ from otel_train.model.text import as_label, error_text, shorten
 from otel_train.store import activity
 from otel_train.store.directory import RANK_SUFFIX, StateDirectory
 from otel_train.store.evidence import RENDEZVOUS, Collective, Silence
-from otel_train.store.layout import Labels
+from otel_train.store.snapshot import Snapshot
 
-if TYPE_CHECKING:
-    from otel_train.store.reader import Snapshot
-
-Sample = tuple[Metric, Labels, float]
+Sample = tuple[Metric, dict[str, str], float]
 
 _LONGEST_LABEL = 300
 _MAX_ABSENT = 64
@@ -39,8 +35,8 @@ def evidence_samples(directory: StateDirectory, rank: Snapshot, now: float) -> I
         yield _sample(catalog.SILENCE_TIME, now, activity=activity.FROZEN, where=place_of(rank.stack))
     elif evidence.silence and rank.state != catalog.COMPLETE and _is_unusual(rank, evidence.silence):
         yield from _of_silence(directory, rank, evidence.silence)
-    if evidence.failure_stack and (failure := _last_failure(rank)):
-        time = _value(rank, catalog.LAST_FAILURE_TIME, ("reason", failure.get("reason", "")))
+    if evidence.failure_stack and (failure := rank.failure_labels):
+        time = rank.value(catalog.LAST_FAILURE_TIME, reason=failure.get("reason", ""))
         if time and (where := place_of(evidence.failure_stack)):
             yield _sample(catalog.FAILURE_PLACE_TIME, time, where=where)
     if cell := evidence.cell_error:
@@ -51,7 +47,7 @@ def evidence_samples(directory: StateDirectory, rank: Snapshot, now: float) -> I
         yield _sample(catalog.SIGTERM_TIME, evidence.sigterm_time, where=where, has_job_failed=evidence.has_job_failed)
     yield from _of_nonfinite_losses(rank)
     if origin := evidence.nan_origin:
-        last_time = max(origin.time, _value(rank, catalog.LAST_NONFINITE_TIME) or 0.0)
+        last_time = max(origin.time, rank.value(catalog.LAST_NONFINITE_TIME) or 0.0)
         if rank.heartbeat - last_time < thresholds.EVENT_MEMORY:
             yield _sample(
                 catalog.NONFINITE_ORIGIN_TIME,
@@ -62,8 +58,8 @@ def evidence_samples(directory: StateDirectory, rank: Snapshot, now: float) -> I
                 where=place_of(origin.stack),
             )
     if (saves := evidence.failed_saves) and saves.last.reason not in CONSEQUENCES:
-        ended_by = _last_failure(rank).get("type") if rank.state == catalog.FAILED else None
-        if not activity.has_save_ended_rank(saves, ended_by, _value(rank, catalog.LAST_PROGRESS_TIME)):
+        ended_by = rank.failure_labels.get("type") if rank.state == catalog.FAILED else None
+        if not activity.has_save_ended_rank(saves, ended_by, rank.value(catalog.LAST_PROGRESS_TIME)):
             error = error_text(saves.last.type, saves.last.message)
             yield _sample(catalog.FAILED_SAVES, saves.in_a_row, error=error, where=place_of(saves.last.stack))
 
@@ -73,20 +69,20 @@ def _of_nonfinite_losses(rank: Snapshot) -> Iterator[Sample]:
         if (
             name == catalog.NONFINITE_LOSSES.name
             and count
-            and (loss := _value(rank, catalog.LOSS, *labels)) is not None
+            and (loss := rank.value(catalog.LOSS, **dict(labels))) is not None
         ):
-            yield catalog.LOSS_NONFINITE, labels, float(not math.isfinite(loss))
+            yield catalog.LOSS_NONFINITE, dict(labels), float(not math.isfinite(loss))
 
 
 def _is_unusual(rank: Snapshot, silence: Silence) -> bool:
     """Whether the silence is longer than the rank's usual gaps, so that slow steps make no series."""
-    limit = _value(rank, catalog.STALL_LIMIT) or UNKNOWN_STAGE_STALL_LIMIT
+    limit = rank.value(catalog.STALL_LIMIT) or UNKNOWN_STAGE_STALL_LIMIT
     usual = (SHORTEST_STALL_LIMIT if limit == UNKNOWN_STAGE_STALL_LIMIT else limit) / STALL_FACTOR
     return silence.sampled - silence.began >= min(usual, SHORTEST_STALL_LIMIT)
 
 
 def _of_silence(directory: StateDirectory, rank: Snapshot, silence: Silence) -> Iterator[Sample]:
-    has_followed = rank.state == catalog.FAILED and _last_failure(rank).get("reason") in CONSEQUENCES
+    has_followed = rank.state == catalog.FAILED and rank.failure_labels.get("reason") in CONSEQUENCES
     doing = activity.WAITING if has_followed else activity.activity_of(silence)
     error = silence.handling if doing == activity.RAISING else None
     wait = silence.collective if doing == activity.WAITING else None
@@ -104,11 +100,11 @@ def _of_silence(directory: StateDirectory, rank: Snapshot, silence: Silence) -> 
         has_left_loop=silence.has_left_loop or silence.is_exiting,
         has_own_limit=rank.evidence.has_own_stall_limit,
     )
-    if doing == activity.WAITING and not _value(rank, catalog.STEPS, ("phase", catalog.TRAIN)):
+    if doing == activity.WAITING and not rank.value(catalog.STEPS, phase=catalog.TRAIN):
         for number in _absent(directory, rank, silence)[:_MAX_ABSENT]:
             yield _sample(catalog.ABSENT_PEER_TIME, silence.sampled, peer=str(number))
     # The probe that writes these knows nothing of a wait for the process group to form.
-    if wait and rank.state == catalog.RUNNING and not _value(rank, catalog.COLLECTIVE_WAIT):
+    if wait and rank.state == catalog.RUNNING and not rank.value(catalog.COLLECTIVE_WAIT):
         yield _sample(catalog.COLLECTIVE_WAIT, max(silence.sampled - wait.since, 0.0))
         if wait.timeout:
             yield _sample(catalog.COLLECTIVE_TIMEOUT, wait.timeout)
@@ -126,17 +122,7 @@ def _absent(directory: StateDirectory, rank: Snapshot, silence: Silence) -> list
     return absent if silence.is_launched or len(files) - len(absent) > 1 else []
 
 
-def _last_failure(rank: Snapshot) -> dict[str, str]:
-    return next((dict(labels) for name, labels in rank.samples if name == catalog.LAST_FAILURE_INFO.name), {})
-
-
-def _value(rank: Snapshot, metric: Metric, *labels: tuple[str, str]) -> float | None:
-    sample = rank.samples.get((metric.name, labels))
-    return sample if isinstance(sample, float) else None
-
-
 def _sample(metric: Metric, value: float, **labels: str | bool | None) -> Sample:
     """A label that is unknown or false is left out."""
     texts = {name: "true" if text is True else text for name, text in labels.items() if text}
-    safe = ((name, shorten(as_label(text), _LONGEST_LABEL)) for name, text in texts.items())
-    return metric, tuple(sorted(safe)), float(value)
+    return metric, {name: shorten(as_label(text), _LONGEST_LABEL) for name, text in texts.items()}, float(value)

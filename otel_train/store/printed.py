@@ -6,10 +6,9 @@ So it also reaches a rank that has ended, and the rank's own figures can overrul
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from otel_train import catalog
-from otel_train.catalog import Metric
 from otel_train.model import roles, sources
 from otel_train.model.nonfinite import FINITE_LOSSES_THAT_END_A_BOUT, onset_step
 from otel_train.model.sources import Figure
@@ -19,9 +18,7 @@ from otel_train.store.directory import PRINTED_SUFFIX, StateDirectory
 from otel_train.store.journal import JournalRow
 from otel_train.store.layout import MAX_FILE_BYTES
 from otel_train.store.records import Attempt
-
-if TYPE_CHECKING:
-    from otel_train.store.reader import Snapshot
+from otel_train.store.snapshot import Snapshot
 
 _ROLES = {metric.name: role for role, metric in sources.METRICS.items()}
 
@@ -66,13 +63,13 @@ def with_printed(directory: StateDirectory, rank: Snapshot) -> Snapshot:
     for figure, number in printed.figures:
         if not sources.is_lacking(figure, given):
             continue
-        _put(rank, sources.METRICS[figure.role], number, **figure.labels)
+        rank.put(sources.METRICS[figure.role], number, **figure.labels)
         if figure.role == roles.LOSS and figure.phase in printed.nonfinite:
             _add_nonfinite(rank, figure.phase, printed.nonfinite[figure.phase])
         if figure == Figure(roles.LOSS, catalog.EVAL):
             rows = [JournalRow(at, step, None, loss, None, None, None, None) for at, step, loss in printed.evaluations]
             rank = rank._replace(evaluations=rows.copy, evaluation_count=printed.evaluation_count)
-    if printed.progress and _get(rank, catalog.PROGRESS) is None:
+    if printed.progress and rank.value(catalog.PROGRESS) is None:
         _add_progress(rank, printed.progress)
     return rank._replace(printed_revision=printed.revision)
 
@@ -104,42 +101,32 @@ def _read(directory: StateDirectory, attempt: Attempt) -> Printed | None:
 
 
 def _add_nonfinite(rank: Snapshot, phase: str, printed: NonFinite) -> None:
-    earlier = _get(rank, catalog.NONFINITE_LOSSES, phase=phase) or 0.0
-    _put(rank, catalog.NONFINITE_LOSSES, earlier + printed.losses, phase=phase)
-    first, onset = _get(rank, catalog.FIRST_NONFINITE_STEP), _get(rank, catalog.NONFINITE_ONSET_STEP)
-    last, last_time = _get(rank, catalog.LAST_NONFINITE_STEP), _get(rank, catalog.LAST_NONFINITE_TIME)
+    earlier = rank.value(catalog.NONFINITE_LOSSES, phase=phase) or 0.0
+    rank.put(catalog.NONFINITE_LOSSES, earlier + printed.losses, phase=phase)
+    first, onset = rank.value(catalog.FIRST_NONFINITE_STEP), rank.value(catalog.NONFINITE_ONSET_STEP)
+    last, last_time = rank.value(catalog.LAST_NONFINITE_STEP), rank.value(catalog.LAST_NONFINITE_TIME)
     if first is None or (printed.first_step < first and not rank.attempt.number):
-        _put(rank, catalog.FIRST_NONFINITE_STEP, printed.first_step)
+        rank.put(catalog.FIRST_NONFINITE_STEP, printed.first_step)
     if last_time is None or last_time < printed.last_time:
         if onset is None or last is None or not onset <= printed.onset_step <= last + FINITE_LOSSES_THAT_END_A_BOUT:
-            _put(rank, catalog.NONFINITE_ONSET_STEP, onset_step(phase, printed.onset_step))
-        _put(rank, catalog.LAST_NONFINITE_STEP, printed.last_step)
-        _put(rank, catalog.LAST_NONFINITE_TIME, printed.last_time)
+            rank.put(catalog.NONFINITE_ONSET_STEP, onset_step(phase, printed.onset_step))
+        rank.put(catalog.LAST_NONFINITE_STEP, printed.last_step)
+        rank.put(catalog.LAST_NONFINITE_TIME, printed.last_time)
 
 
 def _add_progress(rank: Snapshot, progress: Progress) -> None:
-    step, last_step, ratio = _get(rank, catalog.STEP) or 0.0, progress.last_step, progress.ratio
+    step, last_step, ratio = rank.value(catalog.STEP) or 0.0, progress.last_step, progress.ratio
     if progress.is_in_step and last_step:
         ratio = step / last_step
     elif progress.is_last_epoch and rank.state == catalog.COMPLETE:
         ratio = 1.0
-    _put(rank, catalog.PROGRESS, min(ratio, 1.0))
-    rate = _get(rank, catalog.STEP_RATE, phase=catalog.TRAIN)
+    rank.put(catalog.PROGRESS, min(ratio, 1.0))
+    rate = rank.value(catalog.STEP_RATE, phase=catalog.TRAIN)
     if ratio >= 1.0:
-        _put(rank, catalog.ETA, 0.0)
+        rank.put(catalog.ETA, 0.0)
     elif last_step and step < last_step and rate and rank.state == catalog.RUNNING:
-        _put(rank, catalog.ETA, (last_step - step) / rate)
+        rank.put(catalog.ETA, (last_step - step) / rate)
 
 
 def _figure(metric: str, labels: dict[str, str]) -> Figure:
     return Figure(_ROLES[metric], labels.get("phase", catalog.TRAIN), labels.get("name", ""))
-
-
-def _get(rank: Snapshot, metric: Metric, **labels: str) -> float | None:
-    sample = rank.samples.get((metric.name, tuple(sorted(labels.items()))))
-    return sample if isinstance(sample, float) else None
-
-
-def _put(rank: Snapshot, metric: Metric, number: float, /, **labels: str) -> None:
-    rank.metrics.setdefault(metric.name, metric)
-    rank.samples[metric.name, tuple(sorted(labels.items()))] = number

@@ -5,23 +5,22 @@ import math
 import os
 import struct
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from otel_train import catalog
 from otel_train.catalog import Metric
 from otel_train.model.endings import STOPPED_STATUSES
-from otel_train.model.places import Frame
-from otel_train.model.warnings import pass_on_if_scripts_own
 from otel_train.store import formulas, layout, locks, records, stacks
-from otel_train.store.directory import EXIT_SUFFIX, LOCK_SUFFIX, RANK_SUFFIX, StateDirectory
+from otel_train.store.directory import LOCK_SUFFIX, RANK_SUFFIX, StateDirectory
 from otel_train.store.evidence import Evidence, failure_digest, read_evidence
 from otel_train.store.evidence_series import evidence_samples
+from otel_train.store.exit_file import read_exit_status
 from otel_train.store.formulas import Buckets, Moment
-from otel_train.store.journal import EVALUATIONS, PEAKS, JournalPlace, JournalRow, read_rows
+from otel_train.store.journal import EVALUATIONS, PEAKS, JournalPlace, read_rows
 from otel_train.store.layout import DamagedFileError, Labels
 from otel_train.store.printed import with_printed
 from otel_train.store.records import Additions, Attempt, Series
+from otel_train.store.snapshot import Snapshot
 
 _READ_TRIES = 12
 _SAME_MOMENT_SECONDS = 1.0
@@ -38,26 +37,6 @@ class NewerFormatError(Exception):
 
 class AbandonedError(FileNotFoundError):
     """The exporter that followed this rank's log is gone, which says nothing about the rank."""
-
-
-class Snapshot(NamedTuple):
-    attempt: Attempt
-    state: str
-    heartbeat: float  # wall time; for an ended rank, its end
-    metrics: dict[str, Metric]
-    samples: dict[tuple[str, Labels], float | Buckets]
-    stack: tuple[Frame, ...] = ()  # of a rank that has made no progress for a while
-    # The rank's latest training steps. Few readers want them, so they are worked out only on request.
-    journal: Callable[..., list[JournalRow]] = lambda skipped=0: []
-    # The rates as they stood at their last step. In `samples` they fall once the next step is overdue.
-    last_rates: Callable[[], dict[tuple[str, Labels], float]] = dict
-    evidence: Evidence = Evidence()
-    journal_length: int = 0  # the rows that were ever written
-    evaluations: Callable[[], list[JournalRow]] = list
-    evaluation_count: int = 0
-    peaks: Callable[[], list[JournalRow]] = list
-    takes_additions: bool = False
-    printed_revision: int = 0  # This rises with each change in what the job's output adds.
 
 
 def read_rank(directory: StateDirectory, stem: str, now: float) -> Snapshot:
@@ -119,21 +98,21 @@ def _read(directory: StateDirectory, stem: str, descriptor: int, now: float) -> 
         snapshot = with_printed(directory, snapshot)
     if state == catalog.KILLED:
         snapshot = _with_watchdogs_reason(snapshot)
-    if state != catalog.RUNNING and (status := _exit_status(directory, stem, attempt)) is not None:
+    if state != catalog.RUNNING and (status := read_exit_status(directory, attempt)) is not None:
         was_replaced = state == catalog.TERMINATED and read_evidence(directory, stem, attempt.number).was_replaced
         snapshot = _with_exit_status(snapshot, status, was_replaced)
     add_state(snapshot)
     has_recorded_end = catalog.STATES[int(slots[layout.STATE])] != catalog.RUNNING
     evidence = _evidence(directory, snapshot, has_recorded_end)
     snapshot = snapshot._replace(evidence=evidence)
-    progress = snapshot.samples.get((catalog.LAST_PROGRESS_TIME.name, ()))
-    if state == catalog.RUNNING and isinstance(progress, float) and now - progress > stacks.SILENCE_SECONDS:
+    progress = snapshot.value(catalog.LAST_PROGRESS_TIME)
+    if state == catalog.RUNNING and progress is not None and now - progress > stacks.SILENCE_SECONDS:
         sample = evidence.silence
         # The stack file is newer than the sample if the rank is frozen, and has answered a signal.
         stack = stacks.read_stack(directory, stem, sample.sampled if sample else progress)
         snapshot = snapshot._replace(stack=stack or (sample.stack if sample else ()))
-    for derived in list(evidence_samples(directory, snapshot, now)):
-        _put(snapshot, *derived)
+    for metric, labels, number in list(evidence_samples(directory, snapshot, now)):
+        snapshot.put(metric, number, **labels)
     return snapshot
 
 
@@ -142,7 +121,7 @@ def _evidence(directory: StateDirectory, rank: Snapshot, has_recorded_end: bool)
     stem = rank.attempt.key.stem
     evidence = read_evidence(directory, stem, rank.attempt.number)
     if evidence.failure_stack:
-        details = next((dict(labels) for name, labels in rank.samples if name == catalog.LAST_FAILURE_INFO.name), {})
+        details = rank.failure_labels
         if evidence.failure_digest != failure_digest(details.get("type", ""), details.get("message", "")):
             evidence = evidence._replace(failure_stack=())
     times = [evidence.sigterm_time]
@@ -156,8 +135,8 @@ def _evidence(directory: StateDirectory, rank: Snapshot, has_recorded_end: bool)
         evidence = evidence._replace(sigterm_time=first, sigterm_stack=stack)
     # Only the next heartbeat takes a sample back, and the rank may have died or frozen before that.
     if (sample := evidence.silence) and not has_recorded_end and not (first and stacks.was_taken_at(sample, first)):
-        progress = rank.samples.get((catalog.LAST_PROGRESS_TIME.name, ()))
-        if isinstance(progress, float) and progress > sample.began + _SAME_MOMENT_SECONDS:
+        progress = rank.value(catalog.LAST_PROGRESS_TIME)
+        if progress is not None and progress > sample.began + _SAME_MOMENT_SECONDS:
             evidence = evidence._replace(silence=None)
     return evidence
 
@@ -177,8 +156,8 @@ def _with_journal(rank: Snapshot, slots: Sequence[float], place: JournalPlace) -
 def _with_watchdogs_reason(snapshot: Snapshot) -> Snapshot:
     """NCCL's watchdog aborts the process from C++, which looks like a kill unless the rank saw its error first."""
     for reason, message in _WATCHDOG_MESSAGES.items():
-        if (catalog.COLLECTIVE_ERROR.name, (("reason", reason),)) in snapshot.samples:
-            _add_failure(snapshot, reason, (("message", message), ("reason", reason), ("type", "")))
+        if snapshot.value(catalog.COLLECTIVE_ERROR, reason=reason) is not None:
+            _add_failure(snapshot, reason, message)
             return snapshot._replace(state=catalog.FAILED)
     return snapshot
 
@@ -191,30 +170,17 @@ def _with_exit_status(snapshot: Snapshot, status: int, was_replaced: bool) -> Sn
         return snapshot._replace(state=catalog.TERMINATED)
     if status and (snapshot.state == catalog.COMPLETE or was_replaced):
         message = f"Exit status {status}" if status > 0 else f"Signal {-status}"
-        _add_failure(snapshot, "exception", (("message", message), ("reason", "exception"), ("type", "")))
+        _add_failure(snapshot, "exception", message)
         return snapshot._replace(state=catalog.FAILED)
     exits = [key for key in snapshot.samples if key[0] == catalog.LAST_FAILURE_INFO.name and _SYSTEM_EXIT in key[1]]
     if status == 0 and snapshot.state == catalog.FAILED and exits:
         # The script caught the SystemExit that the rank took for its end.
-        reason = (("reason", dict(exits[0][1])["reason"]),)
-        count = snapshot.samples[catalog.FAILURES.name, reason]
-        _put(snapshot, catalog.FAILURES, reason, max(count - 1, 0.0) if isinstance(count, float) else 0.0)
-        del snapshot.samples[exits[0]], snapshot.samples[catalog.LAST_FAILURE_TIME.name, reason]
+        reason = dict(exits[0][1])["reason"]
+        count = snapshot.value(catalog.FAILURES, reason=reason) or 0.0
+        snapshot.put(catalog.FAILURES, max(count - 1, 0.0), reason=reason)
+        del snapshot.samples[exits[0]], snapshot.samples[catalog.LAST_FAILURE_TIME.name, (("reason", reason),)]
         return snapshot._replace(state=catalog.COMPLETE)
     return snapshot
-
-
-def _exit_status(directory: StateDirectory, stem: str, attempt: Attempt) -> int | None:
-    """Under `otel-train run`, a process leaves its attempt's number and then its status."""
-    try:
-        with open(directory.open_for_reading(stem + EXIT_SUFFIX), "rb") as file:
-            number, status = struct.unpack("ii", file.read(8))
-    except (OSError, struct.error) as error:
-        pass_on_if_scripts_own(error)
-        return None
-    if number != attempt.number:
-        return None
-    return int(status) if status % 256 else 0
 
 
 def _read_header(descriptor: int) -> int:
@@ -276,23 +242,16 @@ def _add_sample(snapshot: Snapshot, series: Series, moment: Moment) -> None:
 def add_state(snapshot: Snapshot) -> None:
     """Add the series that the rank could not write itself, because it may have died without warning."""
     for state in catalog.STATES:
-        _put(snapshot, catalog.RANK_STATE, (("state", state),), float(state == snapshot.state))
-    _put(snapshot, catalog.HEARTBEAT_TIME, (), snapshot.heartbeat)
+        snapshot.put(catalog.RANK_STATE, float(state == snapshot.state), state=state)
+    snapshot.put(catalog.HEARTBEAT_TIME, snapshot.heartbeat)
     if snapshot.state == catalog.KILLED and not snapshot.attempt.from_log:
         _add_failure(snapshot, catalog.KILLED, None)
 
 
-def _add_failure(snapshot: Snapshot, reason: str, details: Labels | None) -> None:
-    labels = (("reason", reason),)
-    before = snapshot.samples.get((catalog.FAILURES.name, labels))
-    _put(snapshot, catalog.FAILURES, labels, before + 1 if isinstance(before, float) else 1.0)
-    _put(snapshot, catalog.LAST_FAILURE_TIME, labels, snapshot.heartbeat)
+def _add_failure(snapshot: Snapshot, reason: str, message: str | None) -> None:
+    snapshot.put(catalog.FAILURES, (snapshot.value(catalog.FAILURES, reason=reason) or 0.0) + 1, reason=reason)
+    snapshot.put(catalog.LAST_FAILURE_TIME, snapshot.heartbeat, reason=reason)
     for key in [key for key in snapshot.samples if key[0] == catalog.LAST_FAILURE_INFO.name]:
         del snapshot.samples[key]
-    if details:
-        _put(snapshot, catalog.LAST_FAILURE_INFO, details, 1.0)
-
-
-def _put(snapshot: Snapshot, metric: Metric, labels: Labels, sample: float) -> None:
-    snapshot.metrics[metric.name] = metric
-    snapshot.samples[metric.name, labels] = sample
+    if message:
+        snapshot.put(catalog.LAST_FAILURE_INFO, 1.0, message=message, reason=reason, type="")

@@ -12,8 +12,9 @@ from otel_train.store.claim import remove_ended
 from otel_train.store.clock import SYSTEM_CLOCK, Clock
 from otel_train.store.directory import RANK_SUFFIX, StateDirectory
 from otel_train.store.layout import DamagedFileError
-from otel_train.store.reader import NewerFormatError, Snapshot, read_rank
+from otel_train.store.reader import NewerFormatError, read_rank
 from otel_train.store.records import Attempt
+from otel_train.store.snapshot import Snapshot
 
 logger = logging.getLogger("otel_train")
 

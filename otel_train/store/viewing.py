@@ -11,8 +11,8 @@ from otel_train.model.thresholds import EVENT_MEMORY
 from otel_train.store import view
 from otel_train.store.formulas import Buckets
 from otel_train.store.layout import Labels
-from otel_train.store.reader import Snapshot
 from otel_train.store.scanner import Scan
+from otel_train.store.snapshot import Snapshot
 
 _TRAIN, _EVAL = ("phase", catalog.TRAIN), ("phase", catalog.EVAL)
 _GPU_FIGURES = {

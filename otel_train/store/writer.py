@@ -19,8 +19,8 @@ from otel_train.store.formulas import Buckets
 from otel_train.store.journal import PLACES
 from otel_train.store.layout import UNSET, Labels, RankKey
 from otel_train.store.open_file import OpenFile
-from otel_train.store.reader import Snapshot
 from otel_train.store.records import Attempt, Series
+from otel_train.store.snapshot import Snapshot
 
 _RECORDS_AT = layout.HEADER.size + layout.SLOT_COUNT * layout.SLOT_SIZE
 # The last slots take whatever no longer fits. No series points at them.

@@ -8,8 +8,8 @@ from otel_train.model.places import Frame
 from otel_train.store import strict_json, view
 from otel_train.store.journal import JournalRow
 from otel_train.store.layout import RankKey
-from otel_train.store.reader import Snapshot
 from otel_train.store.records import Attempt
+from otel_train.store.snapshot import Snapshot
 from otel_train.store.view import RankView
 from otel_train.store.viewing import view_of
 

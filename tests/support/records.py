@@ -9,8 +9,8 @@ from otel_train.export.judge import Judge
 from otel_train.export.telling.changes import Changes
 from otel_train.records.keeper import Keeper
 from otel_train.store.directory import StateDirectory
-from otel_train.store.reader import Snapshot
 from otel_train.store.records import Attempt
+from otel_train.store.snapshot import Snapshot
 
 
 def command(*arguments):

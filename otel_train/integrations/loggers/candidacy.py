@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
-from types import FrameType
 
 from otel_train import settings
+from otel_train.model.places import first_outside_frame
 from otel_train.model.processes import process_status
 from otel_train.model.warnings import suppress_ours
 from otel_train.recording.identity.identify import identify
@@ -24,15 +23,9 @@ def has_hooks() -> bool:
 
 def is_relaying() -> bool:
     """Whether the loss in the present call of a logger is that of another process."""
-    frame: FrameType | None = sys._getframe()
-    while frame and _package_of(frame) == "otel_train":
-        frame = frame.f_back
-    return (frame is not None and _package_of(frame) in _RELAYS) or _has_watched_a_rank_start()
-
-
-def _package_of(frame: FrameType) -> str:
-    # Our wrappers have the name of what they wrap, but keep our globals.
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    frame = first_outside_frame()
+    package = str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""
+    return package in _RELAYS or _has_watched_a_rank_start()
 
 
 def _has_watched_a_rank_start() -> bool:

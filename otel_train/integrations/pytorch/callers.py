@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+
+from otel_train.model.places import first_outside_frame
 
 LOSS_VARIABLES = ("loss_value", "loss", "total_loss")
 
@@ -47,9 +48,7 @@ def loss_made_since(torch: Any, node_number: int) -> Any:
 
 
 def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and str(frame.f_globals.get("__name__")).startswith("otel_train."):
-        frame = frame.f_back
+    frame = first_outside_frame()
     while frame:
         yield frame
         frame = frame.f_back

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from otel_train import settings
-from otel_train.model.places import stack_from
+from otel_train.model.places import first_outside_frame, stack_from
 from otel_train.model.warnings import Warnings
 from otel_train.probes.accelerators import is_capturing
 from otel_train.recording.background.evidence_file import EvidenceFile
@@ -55,4 +55,4 @@ class OriginWatch:
         self._searches += 1
         if self._searches >= _FREE_SEARCHES:
             self._next_search = began + (self._clock.monotonic() - began) / _SHARE_OF_TIME
-        return origin and NanOrigin(self._clock.wall(), **origin._asdict(), stack=stack_from(sys._getframe(2)))
+        return origin and NanOrigin(self._clock.wall(), **origin._asdict(), stack=stack_from(first_outside_frame()))

@@ -11,6 +11,7 @@ from otel_train import settings
 from otel_train.model.warnings import suppress_ours
 from otel_train.recording.process import registry, signals
 from otel_train.store.directory import EXIT_SUFFIX, StateDirectory
+from otel_train.store.exit_file import before_status
 from otel_train.store.open_file import NO_DESCRIPTOR, OpenFile
 from otel_train.store.records import Attempt
 
@@ -54,7 +55,7 @@ def _leave_status(directory: StateDirectory, attempt: Attempt) -> None:
     with signals.exclusive():
         _stop()
         _status.file = file = OpenFile(directory, attempt.key.stem + EXIT_SUFFIX, os.O_TRUNC | os.O_APPEND)
-        os.write(file.descriptor(), struct.pack("i", attempt.number))
+        os.write(file.descriptor(), before_status(attempt))
         if _status.stream_descriptor is None:
             _status.stream_descriptor = _write_status_at_exit(file.descriptor())
         renew_descriptor()
