@@ -25,6 +25,7 @@ class Field(NamedTuple):
     total: int | None = None  # the place of the 100 in "7/100"
     unit: str = ""
     factor: float = 1.0
+    total_factor: float = 1.0
 
 
 class _Slot(NamedTuple):
@@ -105,7 +106,7 @@ class Layout:
             ):
                 part.numbers[purpose] = _Slot(purpose, one.place, factor * one.factor)
                 if one.total is not None and purpose in role.TOTAL_OF:
-                    part.numbers[role.TOTAL_OF[purpose]] = _Slot(role.TOTAL_OF[purpose], one.total, 1.0)
+                    part.numbers[role.TOTAL_OF[purpose]] = _Slot(role.TOTAL_OF[purpose], one.total, one.total_factor)
                 if purpose == role.LOSS:
                     part.loss = meaning
                 if purpose not in (role.STEP_TIME, role.NAN_STEPS, role.DONE):

@@ -27,13 +27,13 @@ _RESERVED = "(mem(ory)?_?reserved|reserved_mem(ory)?)"
 # Each is matched against a whole key in lower case, with `_` between its words and without its phase.
 _KEYS = {
     role.RANK: "(global_|world_)?rank",
-    role.STEP: "(global_|total_|current_|cur_|optimizer_)?step(_max_steps)?|num_updates?|updates|(current_)?steps",
+    role.STEP: "(global_?|total_|current_|cur_|optimizer_)?step(_max_steps)?|num_updates?|updates|(current_)?steps",
     role.BATCH: "batch(_idx|_id)?|mini_?batch",
     role.EPOCH: "(current_|cur_)?epoch",
     role.TOTAL_STEPS: "(total|max)_steps",
     role.TOTAL_EPOCHS: "total_epochs",
     role.LEARNING_RATE: "(cur_|current_|last_|optim_|optimizer_|epoch_)?(lr|learning_?rate)",
-    role.GRADIENT_NORM: "(total_|global_)?(grad|gradient)s?_?(global_|l2_|total_)?norm|global_norm|gnorm",
+    role.GRADIENT_NORM: "(total_|global_)?(grad|gradient)s?_?(global_|l2_|total_)?norm|global_norm|gnorm|grdn",
     role.TOKEN_RATE: f"(tok|tokens?|words){_PER_SECOND}|tps|wps",
     role.SOURCE_RATE: f"source_(words|tokens){_PER_SECOND}|words_per_sec_source",
     role.TARGET_RATE: f"target_(words|tokens){_PER_SECOND}|words_per_sec_target",
@@ -57,7 +57,7 @@ _LOSS_GRADES = tuple(
         re.compile,
         (
             "(batch_|step_|cur_|current_|metrics_)?loss(_step|_batch)?",
-            "(total_|lm_|reduced_|generator_)?loss(es)?(_total|_all|_train_total)?(_value)?",
+            "(total_|lm_|reduced_|generator_|gen_(?=loss_total))?loss(es)?(_total|_all|_train_total)?(_value)?",
             "(avg|average|mean|running|epoch|smoothed)_loss|loss_(avg|mean|epoch)|cost"
             "|xent(ropy)?|cross_?entropy(_?loss)?",
             r"(?!(best|min|max|lowest|last|prev|previous|final|initial)(_|loss))\w{1,60}_?loss"
@@ -67,7 +67,9 @@ _LOSS_GRADES = tuple(
 )
 ONLY_IF_ALONE = len(_LOSS_GRADES) - 1
 # Names such as Loss_D and l_pix are too vague to be the loss, but a NaN under one of them is still that of a loss.
-_LOSS_PART = re.compile(r"(loss|l)_(?!\w*(scal|weight|coef|factor|ratio|std|var|min|max|best|diff|delta))\w{1,40}")
+_LOSS_PART = re.compile(
+    r"(loss_?|l_)(?!\w*(less|scal|weight|coef|factor|ratio|std|var|min|max|best|diff|delta))\w{1,40}"
+)
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "min": 60.0}
 _SECONDS |= dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0)
@@ -75,6 +77,7 @@ _SECONDS |= dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0)
 _BYTES = {f"{letter}{end}": 1024.0**power for power, letter in enumerate("kmgt", 1) for end in ("b", "ib")}
 _BYTES["bytes"] = 1.0
 UNITS = _SECONDS | _BYTES
+MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6}
 
 
 class Meaning(NamedTuple):
@@ -167,8 +170,8 @@ def scale(known: Meaning, unit: str) -> float | None:
         return _SECONDS.get(given or "s")
     if known.role == role.MFU:
         return 0.01 if given == "%" else None
-    if unit in ("k", "K", "M") and known.role in (*role.RATES, role.STEP, None):
-        return 1e6 if unit == "M" else 1e3
+    if unit in MULTIPLES and known.role in (*role.RATES, role.STEP, None):
+        return MULTIPLES[unit]
     # A value whose name holds its unit stays in that unit.
     return UNITS.get(unit.lower(), 1.0) if known.role is None else 1.0
 

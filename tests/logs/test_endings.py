@@ -215,7 +215,14 @@ TOLD_BY_OTHERS = {
     f"{SPAWN}ProcessExitedException: process 3 terminated with exit code 1": (3, "exception"),
     "srun: error: gpu-03: task 5: Segmentation fault (core dumped)": (5, "killed"),
     f"{TRACEBACK}ValueError: x\nsrun: error: gpu-03: task 5: Out Of Memory": (5, "oom"),
-    "srun: error: gpu-03: tasks 4-7: Killed": (0, "killed"),
+    "srun: error: gpu-03: tasks 4-7: Killed": (4, "killed"),
+    "run.sh: line 3:  4123 Floating point exception(core dumped) python train.py": (0, "killed"),
+    "run.sh: line 3:  4123 Aborted                 python train.py": (0, "killed"),
+    "zsh: killed     python train.py": (0, "killed"),
+    "YOUR APPLICATION TERMINATED WITH THE EXIT STRING: Killed (signal 9)": (0, "killed"),
+    "mpirun detected that one or more processes exited with non-zero status, thus causing": (0, "exception"),
+    "ERROR all_reduce failed: CUDA out of memory. Try reducing the batch size.": (0, "oom"),
+    "Training failed with error: CUDA out of memory.": (0, "oom"),
     "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.": (0, "oom"),
     "2024-03-01 10:00:01 ERROR Training failed: CUDA out of memory. Tried to allocate 2.00 GiB": (0, "oom"),
     "[CUDA ERROR] at file train_gpt2.cu:382:\nout of memory": (0, "oom"),
@@ -232,10 +239,13 @@ def test_a_failure_that_a_launcher_or_a_logger_tells_has_its_rank_and_reason(dum
     "text",
     [
         "ERROR CUDA out of memory, retrying with half the batch",
+        "ERROR CUDA out of memory in validation batch 3, continuing",
+        "Checkpoints every 10 steps; saving final model to out/final when done",
+        "Finished training in epoch 1, starting validation",
         json.dumps({"level": "info", "exception": TRACEBACK + OOM}),
     ],
 )
-def test_an_oom_that_is_only_spoken_of_is_no_failure(dump, text):
+def test_an_end_that_is_only_spoken_of_ends_nothing(dump, text):
     assert dump(f"{STEPS}{text}\n").state() == "running"
 
 

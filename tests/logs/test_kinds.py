@@ -129,7 +129,35 @@ CASES = {
         f"{STEP_9}Detected NaN loss\nstep 10 loss nan\nstep 11 loss 1\nstep 12 loss nan\nNaN loss detected!",
         {NANS: 2},
     ),
-    "words that deny a NaN": (f"{STEP_9}No NaN loss detected", {NANS: 0}),
+    "words that deny a NaN": (
+        f"{STEP_9}No NaN loss detected\nBatches with NaN loss detected: 0\nPassed: no NaN or Inf detected in loss\n"
+        "Training will stop if NaN loss detected",
+        {NANS: 0},
+    ),
+    "a warning that ends training": (f"{STEP_9}WARNING: non-finite loss, ending training  tensor([nan])", {NANS: 1}),
+    "a counter between the loss and its value": (
+        "Training loss (for one batch) at step 200: 2.5\nValidation loss after epoch 1: nan\nBest loss at step 7: 0.1",
+        {LOSS: 2.5, "step": 200, f"{NANS} phase=eval": 1},
+    ),
+    "Tacotron 2": (
+        "Train loss 12 4.5 Grad Norm 2.5 2.10s/it\nValidation loss 12:  5.5",
+        {LOSS: 4.5, "step": 12, EVAL: 5.5, "gradient_norm": 2.5},
+    ),
+    "numbered losses": ("Epoch 1 loss 1: 0.5 loss 2: nan\nEpoch 2 loss1: nan lossD: 2", {LOSS: None, NANS: 2}),
+    "a list of losses": ("Losses: [2.5, 9.1, nan], step: 400, lr: 9.9e-05", {LOSS: None, NANS: 1, "step": 400}),
+    "a total in thousands": ("step 900/10k | loss 2", {"step": 900, "progress_ratio": 0.09}),
+    "a step and a total in thousands": ("step 1.5k/10k | loss 2", {"step": 1500, "progress_ratio": 0.15}),
+    "results behind a logger's prefix": (
+        f"{STEP_9}01/01/2021 10:00:10 - INFO - __main__ -   ***** Eval results *****\n"
+        "01/01/2021 10:00:10 - INFO - __main__ -     loss = 0.5\nloss = 0.75",
+        {LOSS: 0.75, EVAL: 0.5},
+    ),
+    "a loss after an evaluation has begun": (
+        f"{STEP_9}Running validation...\nloss = 0.5, acc = 0.8",
+        {LOSS: 1, EVAL: 0.5},
+    ),
+    "a box with sorted names": ("| loss | 2 |\n| step | 10 |\n---\n| loss | 1 |\n| step | 20 |", {LOSS: 1, "step": 20}),
+    "Hydra's overrides": (f"{STEP_9}Error executing job with overrides: ['optim.lr=0.5', 'model.loss=3']", {LR: None}),
     "a batch's time": ("Epoch 1 | Batch (t): 1.000, 244.7/s/gpu LR: 0.01 | loss 0.5", {"step": None, LR: 0.01}),
     "a share of an epoch beside the step": (
         '{"epoch": 1, "update": 0.182, "loss": "9.5", "num_updates": "200"}',

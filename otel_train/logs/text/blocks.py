@@ -52,12 +52,13 @@ class Blocks:
             return None
         if not printed and not any(map(str.isalpha, key)):
             return []
-        indented = line.text.startswith(("  " if block["phase"] == catalog.TRAIN else " ", "\t"))
-        counts_steps = block["phase"] == catalog.TRAIN and block["place"].keys() & {role.STEP, role.BATCH}
+        indented = line.text.startswith(("  ", "\t"))
+        # An epoch's heading is followed by many steps, each of which is a record of its own.
+        is_one_record = block["phase"] != catalog.TRAIN or block["place"].keys() & {role.STEP, role.BATCH}
         if not indented:
             # A line that keeps coming, such as a heartbeat, is no part of the step and must not hide a stall.
             shape = zlib.crc32(key.encode(errors="replace"))
-            if not counts_steps or shape in block["shapes"] or len(block["shapes"]) >= _MAX_UNINDENTED:
+            if not is_one_record or shape in block["shapes"] or len(block["shapes"]) >= _MAX_UNINDENTED:
                 return None
             block["shapes"].append(shape)
         layout = layout_in_block(key, block["phase"], indented)

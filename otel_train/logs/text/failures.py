@@ -23,7 +23,7 @@ _TRACEBACK = "Traceback (most recent call last)"
 _SURVIVED = re.compile(r"Exception ignored|Exception in thread|--- Logging error ---")
 _WARNING = re.compile(r"\bWARN(ING)?\b|\bW\d{4} ")
 _OF_AN_ERROR = re.compile(r"(?i)\b(retrying|ignor|skipping|caught|exception|error|failed|could not)|:\s*$")
-_GOING_ON = r"(?i:retry|skip|reduc|recover|fall(ing)? back)"
+_GOING_ON = r"(?i:retry|skip|(?<!try )reducing|continuing|recover|fall(ing)? back)"
 _LAUNCHERS_OWN = ("ChildFailedError", "CalledProcessError")
 
 # Ends with no Python exception. The reason follows from the text, unless one is given here.
@@ -39,13 +39,17 @@ _FATAL = {
     r"Detected \S{1,9} oom[-_]kill event|srun: error: .{0,80}Out Of Memory": "oom",
     r"(^|\d )Killed( {2,}\S.*|\s*)$|srun: error: .{0,80}: Killed": "killed",
     r"Segmentation fault|Bus error|Illegal instruction|Fatal Python error|\bAborted +\(core dumped\)": "killed",
+    r"(^|\d )(Aborted|Floating point exception|Killed: 9)( {2,}\S| ?\(core dumped|\s*$)": "killed",
+    r"^zsh: (killed|abort) |Memory access fault by GPU": "killed",
+    r"APPLICATION TERMINATED WITH THE EXIT STRING: (?!Terminated|Hangup|Interrupt)": "killed",
+    r"mpi(run|exec) detected that one or more processes exited|^thread 'main' panicked at": "exception",
     r"exits with return code = -(?!15\b)|\bexited on signal (?!15\b)": "killed",
     r"PID \d{1,9} terminated with code -(?!15\b)": "killed",
     r"exits with return code = \d|srun: error: .{0,80}: Exited with exit code": "exception",
     r"watchdog got stuck for|Heartbeat monitor timed out": "collective_timeout",
     r"Model diverged with loss|Invalid loss, terminating training": "nonfinite",
     r"^- Memory not enough|^out of memory$|^TERM_MEMLIMIT: |PBS: job killed: v?mem ": "oom",
-    rf"\b(ERROR|CRITICAL|FATAL|Error)\b(?!.*{_GOING_ON}).{{0,200}}(?i:out of memory)": "oom",
+    rf"\b(ERROR|CRITICAL|FATAL|Error|error(?=:))\b(?!.*{_GOING_ON}).{{0,200}}(?i:out of memory)": "oom",
     r"^\[CUDA ERROR\] |\bError: Aborted from ": "",
 }
 _STOPPED = r"\*\*\* (JOB|STEP) .{0,120} CANCELLED AT|Received (Signals\.SIG(TERM|INT)|\S{1,2}) death signal"
@@ -59,7 +63,7 @@ _STATED_RANK = re.compile(
     r"(?:^|\[|\[PG (?:ID )?0 [^\]]{0,60}?)(?i:rank):? ?(\d{1,7})[:\]]|noticed that process rank (\d{1,7})"
 )
 
-_SRUNS_TASK = re.compile(r"srun: error: \S{1,80} task (\d{1,7}): ")
+_SRUNS_TASK = re.compile(r"srun: error: \S{1,80} tasks? (\d{1,7})[:,-]")
 # torch.multiprocessing.spawn says this before a process's traceback, or in an exception of its own if it has none.
 _SPAWNED = re.compile(r"(?:^-- P|ProcessExitedException: p)rocess (\d{1,7}) terminated with (signal )?")
 # Cheap enough for every shape. No line is looked at more closely without one of these, or a traceback under way.
@@ -67,6 +71,7 @@ HINT = re.compile(
     r"Exception|Interrupt|Traceback|rror|emory|Watchdog|terminate|what\(|^F\d|failed|stopping|oom|Killed|fault"
     r"|Illegal|Aborted|return code|on signal|diverged|Invalid loss|Terminat|watchdog"
     r"|NCCL|process down|Heartbeat|CANCELLED|death signal|Root Cause|^ +(rank|exitcode) +:|CUDA ERROR|^TERM_|PBS: "
+    r"|point exception|^zsh: |EXIT STRING|processes exited|panicked"
 )
 
 

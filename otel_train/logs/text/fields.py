@@ -9,10 +9,10 @@ from otel_train.logs.formats.format import pattern
 from otel_train.logs.layout import Field
 from otel_train.logs.text.shapes import place_of
 from otel_train.model import roles as role
-from otel_train.model.vocabulary import PHASE_KEYS, PHASES, Meaning, meaning, printed_meaning
+from otel_train.model.vocabulary import MULTIPLES, PHASE_KEYS, PHASES, Meaning, meaning, printed_meaning
 
 _VALUE = pattern(
-    r"(?P<sign>-?)(?P<number>#)(?:(?: {0,9}/ {0,9}| of )(?P<total>#))?"
+    r"(?P<sign>-?)(?P<number>#)(?:(?P<own_times>[kKM])?(?: {0,9}/ {0,9}| of )(?P<total>#))?"
     r"(?:(?P<times>[kKM])(?= \w{1,12}/s))?"
     r"(?: ?(?P<unit>[\wµμ.]{1,12}/(?:s|sec|second|it|step|batch)(?:/\w{1,6})?\b(?! ?[:=])|%"
     r"|(?:[nuµμm]?s|secs?|seconds?|min|[kKMGT]i?[Bb]|(?<! )[kKMG])\b(?![/:=])))?"
@@ -57,7 +57,7 @@ def find_fields(shape: str, own_keys: Mapping[str, str]) -> Iterator[Field]:
         before, position = shape[position : value.start()], value.end()
         if words := _SOME_PHASE.findall(before):
             phase = PHASES[words[-1].lower()]
-        unit, total = value["unit"] or "", value["total"] and place_of(value["total"])
+        unit, total = value["unit"] or "", place_of(value["total"]) if value["total"] else None
         known = _meaning_before(before[-_KEY_LENGTH:], own_keys, value.start() == len(before))
         if "/" in unit and not (known and known.role):
             known, unit = _meaning_of_unit(unit) or known, unit.partition("/")[0]
@@ -77,11 +77,11 @@ def find_fields(shape: str, own_keys: Mapping[str, str]) -> Iterator[Field]:
             continue
         # "0,5" has a decimal comma or is a list, and neither is 0.
         if known and not pattern(",#").match(shape, position):
-            factor = (-1.0 if value["sign"] else 1.0) * {"k": 1e3, "K": 1e3, "M": 1e6}.get(value["times"], 1.0)
+            factor = (-1.0 if value["sign"] else 1.0) * MULTIPLES.get(value["times"] or value["own_times"], 1.0)
+            # In "900/10k" the letter is the total's alone.
+            unit, total_factor = ("", MULTIPLES[unit]) if value["total"] and unit in MULTIPLES else (unit, 1.0)
             known = known._replace(phase=known.phase or phase)
-            yield Field(
-                known, place_of(value["number"]), None if total == "" else total, unit.partition("/")[0], factor
-            )
+            yield Field(known, place_of(value["number"]), total, unit.partition("/")[0], factor, total_factor)
 
 
 def _meaning_before(before: str, own_keys: Mapping[str, str], first: bool) -> Meaning | None:

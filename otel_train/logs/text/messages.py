@@ -9,6 +9,7 @@ from typing import Any
 
 from otel_train import catalog
 from otel_train.logs.formats.custom import CustomFormat
+from otel_train.logs.keyed import parse_number
 from otel_train.logs.record import Record
 from otel_train.logs.text import columns, durations, objects, shapes
 from otel_train.logs.text.blocks import Blocks
@@ -43,7 +44,10 @@ class Messages:
         if "header" in self._state and (row := columns.as_keyed_line(self._state["header"], line.text)):
             return self._read_plain(line._replace(text=row), [])
         if line.text.startswith(("|", "│")) and (row := columns.boxed_figure(line.text)):
-            return self._read_plain(line._replace(text=row), [])
+            records = self._read_plain(line._replace(text=row), [])
+            # In a box whose names are sorted, the step comes after the loss.
+            step = parse_number(row.removeprefix("step: "))
+            return self._attributed([Record(numbers={role.STEP: step.value})], line) if step else records
         if '"' in line.text and _JSON.match(line.text) and (texts := objects.plain_lines(line.text)):
             return [record for text in texts for record in self._read_plain(line._replace(text=text), [])]
         return self._read_plain(line, [])

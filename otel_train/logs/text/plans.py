@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from otel_train import catalog
@@ -20,7 +21,7 @@ from otel_train.model.vocabulary import PHASES
 _LONGEST_CACHED = 4096
 
 _BAR = r"(?:#%\|[^|]{0,400}\| *(#)/(#)|(#)it) \[[^\],]{0,40}"
-_REWRITES = {
+_REWRITES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"[Ee]poch(?:\((\w+)\))?:? {0,9}\[ *(#(?:/#)?)\] {0,2}\[ *(#/ *#)\]": r"\1, epoch: \2, batch: \3",
     # Counters that have no key: those of timm, Swin, mmengine, and PyTorch's tutorials and examples.
     r"\bTrain: (#) \[ *(#/ *#) \( *#%\)\]": r"Train, epoch: \1, batch: \2, ",
@@ -34,12 +35,22 @@ _REWRITES = {
     r"(?i)\bend of (epoch +#)": r"\1",
     r"\bThe grad(?:ient)? norm is ": "grad_norm: ",
     r"(?i)\bloss train:? (-?#),? val(?:id)?:? (-?#)": r"train_loss: \1, val_loss: \2",
+    # A counter between a loss and its value.
+    r"(?i)(?<!best )(?<!lowest )\b(?!best|lowest)((?:\w{1,12} )?loss)(?: \([^()]{1,30}\))? (?:at|after|for|in) "
+    r"(step|epoch|iter|iteration|batch) (#(?:/#)?)(?::| is) +(?=-?#)": r"\2: \3, \1: ",
+    r"\bTrain loss (#) (-?#) Grad Norm": r"step: \1, loss: \2, grad_norm:",
+    r"(?i)\b(validation loss) #: +(?=-?#)": r"\1: ",
+    r"(?i)\bloss #: +(?=-?#)": "loss_part: ",
+    r"(?i)\blosses:? ?\[((?:-?#, ){1,40}-?#)\]": lambda listed: (
+        "loss_part: " + listed[1].replace(", ", ", loss_part: ")
+    ),
+    r"\bEpoch:\[(#/#)\]\((#/#)\)": r"epoch: \1, batch: \2, ",
     r"Computation: (#) steps/s": r"samples/s: \1",  # In rsl_rl these are the environments' steps.
 }
 _FINISHED = re.compile(
     r"(?:^|[|\]:-] ?)\W{0,20}(?:training (?:is |has )?(?:finished|completed?|done|ended)(?: successfully)?"
-    r"|(?:finished|done|completed|end of) training|train success)(?:\W*$|[.!]| in | after | at )"
-    r"|`Trainer\.fit` stopped|\bsaving (?:the )?final model\b|(?:^|[|\]] )training time \|$",
+    r"|(?:finished|done|completed|end of) training|train success)(?:\W*$|[.!]| in (?!epoch)| after | at )"
+    r"|`Trainer\.fit` stopped|(?:^|[|\]:-] )(?:saving (?:the )?final model\b|training time \|$)",
     re.IGNORECASE,
 )
 _STAGES = {
@@ -48,22 +59,27 @@ _STAGES = {
 }
 _SAVED = re.compile(r"(?i)\b(?:saved|finished saving) (?:the |a |model )?checkpoint|\bcheckpoint saved")
 _CONFIGURATION = re.compile(
-    r"(?i)Namespace\(|\w(?:Arguments|Config)\(|\b(?:args|config|hyper-?parameters|hparams)\W{0,3}[:={]"
+    r"(?i)Namespace\(|\w(?:Arguments|Config)\(|\b(?:args|overrides|config|hyper-?parameters|hparams)\W{0,3}[:={]"
 )
 _WORTH_A_LOOK = re.compile(
     r"(?i)loss|step|epoch|iter|\blr|cost|norm|mem|it/s|s/it|\?it|/s\b|/sec|merge|eval|val|test|train|sav|checkpoint|size|freq"
     r"|batch|xent|nll|vram|exiting"
 )
 _EPOCH_HEADING = r"(?i)^\W{0,80}epoch[ :\[]{0,9}(#)(?: ?(?:/|of) ?(#))?\W*$"
-_PHASE_HEADING = re.compile(rf"(?i)\W{{0,80}}({'|'.join(PHASES)})(?: (?:results?|metrics|summary|error))?\W{{0,80}}")
+_PHASE_HEADING = re.compile(
+    rf"(?i)(?:.{{0,120}}[|\]-] )??\W{{0,80}}({'|'.join(PHASES)})(?: (?:results?|metrics|summary|error))?\W{{0,80}}"
+)
 _UNREADABLE_LOSS = (
     r"""(?i)(?:^|[^\w\s/.] ?|# |  |\t)(?:train[_ /])?loss['"]? ?[:=] ?(?![\s'"]*(?:none|null|n/a|-+(?!\S)|-+,|$))"""
 )
 _ANNOUNCED_NAN = re.compile(
-    r"(?i)(?<!no )\b(?:nan|inf|infinite|non-?finite)(?:(?: or |/)inf)? loss (?:was )?(?:detected|encountered|found)"
-    r"|(?<!no )\b(?:nan|inf) (?:detected|encountered|found) in (?:the )?loss\b"
+    r"(?i)\b(?:nan|inf|infinite|non-?finite)(?:(?: or |/)inf)? loss"
+    r"(?: (?:was )?(?:detected|encountered|found|at)\b|[,!])"
+    r"|\b(?:nan|inf) (?:detected|encountered|found) in (?:the )?loss\b"
     r"|\b(?:detected|encountered|found|got) (?:a )?(?:nan|inf|non-?finite)(?:(?: or |/)inf)? (?:in )?loss\b"
 )
+# With these, the words about a NaN are a denial, a condition or the name of a count.
+_NO_ANNOUNCEMENT = re.compile(r"(?i)\b(?:no|if|when|unless|on)\b[\w ]{0,20}\b(?:nan|inf|non-?finite)|(?:ed|found): ?\0")
 # A rank with no space before its number is part of the shape. A GPU's number is the best that such a line has.
 RANK_TAG = re.compile(r"(?i)[\[(](?:rank[_-]?|gpu[ :]?)([0-9]{1,7})[\])]|(?:^|\| |- )rank[_-]?([0-9]{1,7})(?=[: ])")
 _NO_PHASE = re.compile(
@@ -139,9 +155,9 @@ def _plan(key: str) -> Plan:
     if format is GENERAL and _CONFIGURATION.search(shape):
         return plan
     if role.LOSS not in layout.roles:
-        plan.announces_nan = format is GENERAL and bool(_ANNOUNCED_NAN.search(key))
+        plan.announces_nan = bool(format is GENERAL and _ANNOUNCED_NAN.search(key) and not _NO_ANNOUNCEMENT.search(key))
         plan.unreadable_loss = bool(layout.roles & _POSITION and pattern(_UNREADABLE_LOSS).search(shape))
-        plan.heading = _heading(layout, shape) if format is GENERAL and not plan.redrawn else None
+        plan.heading = _heading(layout, shape, plan.stage) if format is GENERAL and not plan.redrawn else None
     elif format is GENERAL and layout.phase == catalog.TRAIN and layout.roles & {*_POSITION, role.EPOCH}:
         _note_words(plan, shape, fields)
     if plan.unreadable_loss or _is_record(layout, shape, plan.redrawn):
@@ -171,7 +187,9 @@ def _rewritten(shape: str, format: Format) -> str:
     return shape
 
 
-def _heading(layout: Layout, shape: str) -> Layout | None:
+def _heading(layout: Layout, shape: str, stage: str | None) -> Layout | None:
+    if stage == catalog.EVALUATING:
+        return Layout((), catalog.EVAL if layout.phase == catalog.TRAIN else layout.phase, GENERAL)
     if named := _PHASE_HEADING.fullmatch(shape):
         return Layout((), PHASES[named[1].lower()], GENERAL)
     # An indented counter may be part of a printed configuration, unless it has its total, as in "step 7/100".
