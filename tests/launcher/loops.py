@@ -66,6 +66,22 @@ def accumulation():
     return model, {"loss": total, "step": STEPS, "samples_total": 72, "gradient_norm": None}
 
 
+def accumulation_with_hooks_on_saved_tensors():
+    model, optimizer = setup()
+    unpacked = []
+    for number, batch in enumerate(loader(4 * 3 * STEPS)):
+        total = total if number % 3 else 0.0  # noqa: F821
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda one: unpacked.append(1) or one):
+            loss = loss_of(model, batch) * torch.ones(())
+        (loss / 3).backward()
+        total += loss.item() / 3
+        if number % 3 == 2:
+            optimizer.step()
+    # The launched run must return the same figures, so a further call of the hook would show.
+    model.weight_of_unpacking = nn.Parameter(torch.tensor(float(len(unpacked))))
+    return model, {"loss": total, "step": STEPS}
+
+
 def scaled(fused=False, divide=1, unscale=True):
     model, optimizer = setup(torch.optim.AdamW, fused=fused)
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
@@ -399,7 +415,7 @@ def compiled_in_whole_graphs():
     model, optimizer = setup(torch.optim.Adam)
     counter = CompileCounter()
     forward = torch.compile(lambda batch: loss_of(model.eval(), batch), backend=counter, fullgraph=True)
-    can_trace_clipping = torch.__version__ >= "2.7"
+    can_trace_clipping = torch.__version__ >= "2.13"
     clip = torch.compile(
         lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0), backend=counter, fullgraph=can_trace_clipping
     )

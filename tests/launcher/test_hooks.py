@@ -31,7 +31,7 @@ NAMES = (
     *("distributed_checkpoint_that_was_not_there", "batches_skipped_on_a_resume", "batches_loaded_in_advance"),
     *("several_batches_in_each_pass", "language_model", "language_model_that_shifts_its_ids"),
     *("tagger_with_an_embedding", "recommender_with_an_embedding", "slow_start"),
-    "nan_beside_a_loss_that_cannot_be_known",
+    *("nan_beside_a_loss_that_cannot_be_known", "accumulation_with_hooks_on_saved_tensors"),
 )
 
 
@@ -127,5 +127,5 @@ def test_recording_goes_on_wherever_a_signal_handlers_exception_lands(processes,
         print(place)
     """
 
-    assert int(processes.launch(script).finish()) > 100
+    assert int(processes.launch(script).finish().splitlines()[-1]) > 100
     assert scrape().summary("nonfinite_losses_total") == {"nonfinite_losses_total": 1}

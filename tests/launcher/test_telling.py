@@ -20,6 +20,7 @@ from otel_train.store import presence
 from otel_train.store.directory import StateDirectory
 from tests.support.otlp import OtlpReceiver, attributes
 from tests.support.system import is_running, wait_for
+from tests.support.torch_features import GLOO_HAS_A_RECORDER
 from tests.support.webhook import SECRET, Webhook
 
 RUN = (sys.executable, "-m", "otel_train", "run")
@@ -265,7 +266,8 @@ def test_stop_on_ends_torchruns_hung_ranks_and_their_workers(processes):
     launch.finish(1)
 
     assert not any(map(is_running, pids))
-    assert re.search(r"otel-train: (now )?(warning|critical): train has hung .* rank 1 ", launch.log), launch.log
+    assert re.search(r"otel-train: (now )?(warning|critical): train has hung ", launch.log), launch.log
+    assert bool(re.search("train has hung .* rank 1 ", launch.log)) == GLOO_HAS_A_RECORDER, launch.log
 
 
 def test_a_job_that_ends_before_it_is_stopped_still_fails_and_the_next_launch_is_not_blamed(processes):

@@ -31,12 +31,15 @@ def train_on(processes, fake_nvml):
                 cuda.set_device(0)
                 run.step(1.0, lr=1, epoch=1, tokens=1, samples=1, grad_norm=1)
                 print(flush=True)
+                is_over = threading.Event()
                 def keep_stepping():
-                    while not time.sleep(0.05):
+                    while not is_over.wait(0.05):
                         run.step(1.0)
-                threading.Thread(target=keep_stepping, daemon=True).start()
+                (stepper := threading.Thread(target=keep_stepping, daemon=True)).start()
                 for faults in sys.stdin:
                     os.environ["FAKE_NVML_FAULTS"] = faults
+                is_over.set()
+                stepper.join()
         """
         return processes.paused(script, {"LD_LIBRARY_PATH": fake_nvml, "PYTHONPATH": ROOT, **env})
 

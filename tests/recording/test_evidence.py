@@ -11,12 +11,14 @@ from otel_train.model.places import own_frame
 from otel_train.model.warnings import Warnings
 from otel_train.recording.identity.launchers import local_ranks
 from tests.support.system import wait_for
+from tests.support.torch_features import GLOO_HAS_A_RECORDER
 
 
 def function_of(stack):
     return own_frame(stack).function if own_frame(stack) else None
 
 
+@pytest.mark.skipif(not GLOO_HAS_A_RECORDER, reason="this torch has no flight recorder for gloo")
 def test_a_hang_that_a_timeout_ends_leaves_each_ranks_part_in_it(processes, scanner, tmp_path):
     script = """
         import datetime, threading, torch, torch.distributed as dist

@@ -10,7 +10,17 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from otel_train.recording.nan_origin import values
+from otel_train.recording.process import registry
 from otel_train.recording.run import session_of
+from otel_train.recording.tensors import saved
+
+
+@pytest.fixture(autouse=True)
+def hooks_are_watched():
+    """An older torch needs this, which the launcher and the callbacks do."""
+    saved.watch_hooks(torch)
+    yield
+    registry.undo(registry.TORCH)
 
 
 class Block(nn.Module):

@@ -27,6 +27,7 @@ from otel_train.recording.process.wrapping import (
     wrap,
 )
 from otel_train.recording.silence import workers
+from otel_train.recording.tensors import saved
 
 
 def observer() -> Observer:
@@ -73,6 +74,7 @@ class _Hooks:
         joining = own("stages.before_process_group"), own("stages.after_process_group")
         listen(torch, "distributed.init_process_group", *joining)
         workers.prepare(registry.TORCH)
+        saved.watch_hooks(torch)
         wrap(registry.TORCH, torch, "autograd.backward", unless_traced(self._before_backward), _after_backward)
         # An optimizer that is made while something traces may train for real later.
         wrap(registry.TORCH, torch, "optim.Optimizer.__init__", after=own("observer.note_optimizer"))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from otel_train.recording.tensors.saved import may_unpack
+
 
 def nodes_behind(node: Any, limit: int) -> Iterator[Any]:
     """Yield the node and those that lead to it, the nearest first."""
@@ -21,6 +23,6 @@ def saved(node: Any, name: str) -> Any:
     """Return what the node has saved, or None if that is gone, or if unpacking it would run the script's hook."""
     try:
         packed = getattr(node, f"_raw_saved_{name}", None)
-        return getattr(node, f"_saved_{name}") if getattr(packed, "unpack_hook", True) is None else None
+        return getattr(node, f"_saved_{name}") if packed is not None and may_unpack(node, packed) else None
     except RuntimeError:
         return None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from otel_train.integrations.pytorch.callers import Sites
 from otel_train.integrations.pytorch.nodes import nodes_behind, saved
+from otel_train.recording.tensors.saved import shows_hooks
 
 _FRAMES_OF_A_SITE, _OWN_FRAMES = 10, 6
 _STEPS_TO_LEARN = 10
@@ -128,8 +129,11 @@ class Passes:
             shared = (factor for factor in first.factors if all(factor in one.factors for one in others))
             return first._replace(factors=tuple(shared))
         other = saved(node, "other")
-        if len(inputs) != 1 or other is None or node.next_functions[0][0] is None:
+        if len(inputs) != 1 or node.next_functions[0][0] is None:
             return _PLAIN
+        if other is None:
+            # No hook packs a Python number, but an older torch does not show that this operand has none.
+            return _Weight(is_hidden=not shows_hooks(self._torch))
         if (number := self._plain_number(other)) is not None:
             if not 0 < number < math.inf or (name == "DivBackward0" and _sums_a_batch_of(inputs[0], number)):
                 return _PLAIN

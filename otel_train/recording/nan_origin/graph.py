@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from otel_train.recording.nan_origin.values import Values
+from otel_train.recording.tensors.saved import may_unpack
 
 _RAW = "_raw_saved_"
 # These are by-products, such as a norm's statistics, and masks. Neither was computed by an earlier operation.
@@ -75,11 +76,13 @@ class Graph:
         try:
             packed = _as_list(getattr(node, _RAW + name))
             # Unpacking these would run the script's hook, which may compute a whole block again.
-            if any(getattr(one, "unpack_hook", True) is not None for one in packed):
+            if not all(may_unpack(node, one) for one in packed):
                 operation.is_opaque = True
                 return []
-            # A function of Python's may drop its tensors once they have been asked for in the usual way.
-            return _as_list([one.data for one in packed] if name == "tensors" else getattr(node, f"_saved_{name}"))
+            if name == "tensors":
+                # A function of Python's may drop its tensors once they have been asked for in the usual way.
+                return _as_list([getattr(one, "data", None) for one in packed])
+            return _as_list(getattr(node, f"_saved_{name}"))
         except RuntimeError as error:
             if re.search("already been freed|modified by an inplace", str(error)):
                 raise FreedGraphError from None
