@@ -12,7 +12,6 @@ from otel_train import Run
 from otel_train.store import layout
 from tests.support.kills import Kills
 from tests.support.servers import assert_promtool_accepts
-from tests.support.system import wait_for
 
 RECORDS_AT = layout.HEADER.size + layout.SLOT_COUNT * layout.SLOT_SIZE
 ODD = (None, True, -1, 0, 2047, 2048, 10**30, 1e308, float("nan"), "", "le", "\ud800", [], [-1], [[]], {}, {"a": 1})
@@ -26,13 +25,15 @@ def test_kills_at_random_moments_tear_and_lose_nothing(processes):
 
 
 def test_ended_runs_leave_no_descriptor_thread_or_file(clock, scanner, state):
+    threads_before = set(threading.enumerate())
+
     def after(runs):
         for number in range(runs):
             with Run(run_id=str(number)) as run:
                 run.step(1.0)
         clock.advance(901)
         scanner.scan(remove_expired=True)
-        wait_for(lambda: not any(thread.name.startswith("otel-train") for thread in threading.enumerate()))
+        assert threads_before.issuperset(threading.enumerate())
         gc.collect()
         return len(os.listdir("/proc/self/fd")), os.listdir(state)
 
