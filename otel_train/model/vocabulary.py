@@ -66,9 +66,10 @@ _LOSS_GRADES = tuple(
     )
 )
 ONLY_IF_ALONE = len(_LOSS_GRADES) - 1
-# Names such as Loss_D and l_pix are too vague to be the loss, but a NaN under one of them is still that of a loss.
+# Names such as Loss_D, l_pix and mse are too vague to be the loss, but a NaN under one is still that of a loss.
 _LOSS_PART = re.compile(
     r"(loss_?|l_)(?!\w*(less|scal|weight|coef|factor|ratio|std|var|min|max|best|diff|delta))\w{1,40}"
+    "|r?mse|mae|bce|elbo"
 )
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "min": 60.0}

@@ -191,6 +191,20 @@ CASES = {
         "| total_timesteps | 64 |\n| entropy_loss | nan |\n| loss | nan |\n| value_loss | nan |",
         {NANS: 1},
     ),
+    "an error measure where there is no loss": (
+        "Epoch 1 mse: 0.5 mae: 0.25\nEpoch 2 mse: nan mae: nan",
+        {NANS: 1, LOSS: None, "epoch": 2},
+    ),
+    "an error measure beside a loss": (
+        "step 1 loss: 0.5 rmse: nan\nstep 1 rmse: nan\nstep 2 loss: 0.25",
+        {NANS: 0, LOSS: 0.25, "step": 2, "restarts_total": 0},
+    ),
+    "a table of error measures": ("epoch,train_rmse,val_rmse\n1,0.5,0.75\n2,nan,0.75", {NANS: 1, LOSS: None}),
+    "Informer's length of an epoch": (
+        "\titers: 200, epoch: 2 | loss: 0.25\nEpoch: 2, Steps: 266 | Train Loss: 0.5 Vali Loss: 0.75",
+        {"step": 200, EVAL: 0.75},
+    ),
+    "the updates of an average of the weights": (f"{STEP_9}EMA update 5 loss: 0.5", {"step": 9}),
     "Marian": (
         "Ep. 1 : Up. 2000 : Sen. 430,123 : Cost 6.5 : gNorm 1.5 : L.r. 3.75e-05",
         {"epoch": 1, "step": 2000, LOSS: 6.5, LR: 3.75e-5},

@@ -27,7 +27,7 @@ _STATED_PHASE = re.compile(rf"""\b(?:{"|".join(PHASE_KEYS)})['"]? ?[:=] ?['"]?({
 # Words after which "step" or "epoch" is not where training stands.
 _NOT_HERE = re.compile(
     r"per|warmup|max|min|save|best|num|every|last|next|from|to|until|start|of|accumulation"
-    r"|lora|mean|avg|average|median|effective|reciprocal",
+    r"|lora|ema|swa|mean|avg|average|median|effective|reciprocal",
     re.I,
 )
 _FILLER = re.compile(r"at|for|in|the|set|info|result|results|summary|finished|done|-+|\W+|/\S+", re.IGNORECASE)

@@ -45,6 +45,7 @@ _REWRITES: dict[str, str | Callable[[re.Match[str]], str]] = {
         "loss_part: " + listed[1].replace(", ", ", loss_part: ")
     ),
     r"\bEpoch:\[(#/#)\]\((#/#)\)": r"epoch: \1, batch: \2, ",
+    r"(Epoch: #), Steps: # (?=\| Train Loss)": r"\1 ",  # In Informer this is the length of an epoch.
     r"Computation: (#) steps/s": r"samples/s: \1",  # In rsl_rl these are the environments' steps.
 }
 _FINISHED = re.compile(
