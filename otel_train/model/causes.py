@@ -5,3 +5,5 @@
 ROOT_CAUSES = ("oom", "nonfinite", "hardware")
 # Another rank's hang or death causes these, so they come last.
 CONSEQUENCES = ("collective_timeout", "network")
+# Release 1 has no reason for a lost connection. In its rank files, one is an exception of these types.
+NETWORK_ERROR_TYPES = ("DistNetworkError", "DistStoreError")

@@ -11,7 +11,7 @@ from grafana.generator.alerts.texts import AT_PLACE, HOST, RUN_NAME, WHO, cases,
 from grafana.generator.promql import OF_RUN, RANK, RUN, any_one, first_of, highest, lowest, ranks_in, with_label
 from grafana.generator.tunables import Amount, limits
 from otel_train import catalog
-from otel_train.model.causes import CONSEQUENCES, ROOT_CAUSES
+from otel_train.model.causes import CONSEQUENCES, NETWORK_ERROR_TYPES, ROOT_CAUSES
 from otel_train.store import activity
 
 _FAILURES = Group("failures", limits.EVENT_INTERVAL)
@@ -48,7 +48,7 @@ _SINCE = Part("failures_since", _since(), _FAILURES)
 def _in_order() -> str:
     """Return the incident's failures, with the lowest values for the likeliest causes."""
     # Release 1 has no reason for a lost connection.
-    by_type = last(_INFO + '{reason="exception", type=~"DistNetworkError|DistStoreError"}')
+    by_type = last(_INFO + '{reason="exception", type=~"' + "|".join(NETWORK_ERROR_TYPES) + '"}')
     by_text = last(
         _INFO + '{reason="exception", message=~"(?s).*Connection (closed|reset) by (remote )?peer.*", '
         'message=~"(?si).*(gloo|nccl).*"}'

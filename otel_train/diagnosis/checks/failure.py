@@ -13,7 +13,7 @@ from otel_train.diagnosis.holdup_text import describe
 from otel_train.diagnosis.job import Job, has_failed, latest_step, numbers
 from otel_train.diagnosis.wording import at_place, at_step, ranks_that, sentence, stack_lines, where_of
 from otel_train.model import kinds, thresholds
-from otel_train.model.causes import CONSEQUENCES, ROOT_CAUSES
+from otel_train.model.causes import CONSEQUENCES, NETWORK_ERROR_TYPES, ROOT_CAUSES
 from otel_train.store.view import Failure, RankView
 
 _HEARTBEAT_SECONDS = 1.0
@@ -27,7 +27,7 @@ def check(job: Job) -> Finding | None:
     failed = _latest_incident(job)
     if not failed:
         return _of_command(job) or _of_sigterm_alone(job)
-    own = [pair for pair in failed if not _only_followed(*pair)]
+    own = [pair for pair in failed if not _only_followed(pair[1])]
     # A timeout or a lost connection may also be all that this node sees of a failure elsewhere.
     finding = _of_own_failures(job, own, failed) if own else _of_followers(job, failed)
     restart = _restart_after(job, failed)
@@ -62,8 +62,8 @@ def _time(failed: Failed) -> float:
     return failure.time or rank.heartbeat
 
 
-def _only_followed(rank: RankView, failure: Failure) -> bool:
-    if failure.reason == "exception" and failure.type in ("DistNetworkError", "DistStoreError"):
+def _only_followed(failure: Failure) -> bool:
+    if failure.reason == "exception" and failure.type in NETWORK_ERROR_TYPES:
         return True
     return failure.reason in CONSEQUENCES
 
@@ -118,9 +118,10 @@ def _each_way(failed: Sequence[Failed]) -> Iterator[str]:
 
 
 def _later(failed: Sequence[Failed]) -> Iterator[str]:
-    if followers := [rank.key.rank for rank, failure in failed if _only_followed(rank, failure)]:
+    if followers := [rank.key.rank for rank, failure in failed if _only_followed(failure)]:
         yield sentence(ranks_that(followers, "only followed", "only followed"))
-    yield from (f"Later, {way[0].lower()}{way[1:]}" for way in _each_way([p for p in failed if not _only_followed(*p)]))
+    own = [pair for pair in failed if not _only_followed(pair[1])]
+    yield from (f"Later, {way[0].lower()}{way[1:]}" for way in _each_way(own))
 
 
 def _of_followers(job: Job, failed: Sequence[Failed]) -> Finding:
