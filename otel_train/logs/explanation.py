@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from otel_train.logs.formats.custom import CustomFormat
 from otel_train.logs.readers.lines import MAX_LINE, encoding_of
 from otel_train.logs.readers.reader import Context
 from otel_train.logs.record import Record
+from otel_train.logs.text.own_lines import is_own_line
 from otel_train.logs.text.prefixes import without_terminal_codes
 from otel_train.model import roles as role
 from otel_train.model.masking import mask_secrets
@@ -36,15 +38,19 @@ _LABELS = {
 
 def explain(path: str, formats: tuple[CustomFormat, ...], warn: Callable[[str], None]) -> tuple[list[str], bool]:
     """Return a paragraph for the first line of each kind, and whether any line held a figure or an end."""
-    shown: dict[tuple[str, ...], str] = {}
+    shown: dict[tuple[tuple[str, ...], bool], str] = {}
     unread: dict[str, str] = {}
     recognised = False
+    own_lines: dict[str, bool] = {}
     for place, text, records in _read(path, Context(path, formats, lambda record: None, Counter(), warn)):
+        if is_own_line(text.rstrip(), own_lines):
+            continue
         facts = [fact for record in records for fact in _facts(record)]
-        kind = tuple(label for label, _ in facts)
+        labels = tuple(label for label, _ in facts)
+        kind = (labels, any(map(_is_nonfinite, records)))
         recognised = recognised or any(not record.aside for record in records)
         if facts and kind not in shown and len(shown) < _MAX_KINDS:
-            width = max(map(len, kind))
+            width = max(map(len, labels))
             rows = (for_terminal(f"    {label:{width}}  {value}") for label, value in facts)
             shown[kind] = "\n".join((_quoted(place, text), *rows))
         elif not facts and len(unread) < _MAX_UNREAD and _MAY_BE_TRAINING.search(text):
@@ -75,6 +81,10 @@ def _read(path: str, context: Context) -> Iterator[tuple[str, str, list[Record]]
             records.clear()
 
 
+def _is_nonfinite(record: Record) -> bool:
+    return not all(map(math.isfinite, (*record.numbers.values(), record.loss_parts or 0.0)))
+
+
 def _quoted(place: str, text: str) -> str:
     plain = mask_secrets(without_terminal_codes(text).expandtabs().strip("\ufeff\r\n\b "))
     return f"{place}: {for_terminal(shorten(plain, _LONGEST_SHOWN))}".rstrip()
@@ -90,6 +100,8 @@ def _facts(record: Record) -> Iterator[tuple[str, str]]:
         yield f'{record.phase}: value "{name}"', f"{number:.12g}"
     if record.unreadable_loss:
         yield f"{record.phase}: unreadable loss", "not exported"
+    if record.announces_nan:
+        yield f"{record.phase}: loss", "not finite, as the words say"
     if record.stage:
         yield f"stage {record.stage}", "begins"
     if ending := record.ending:

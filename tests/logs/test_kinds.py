@@ -1,5 +1,7 @@
 """Kinds of lines that are easy to misread, in the style of real trainers and with invented numbers."""
 
+import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -205,6 +207,15 @@ CASES = {
         {"step": 200, EVAL: 0.75},
     ),
     "the updates of an average of the weights": (f"{STEP_9}EMA update 5 loss: 0.5", {"step": 9}),
+    "a finding that our launcher printed": (
+        f"{STEP_9}otel-train: warning: a had a NaN or infinite loss at step 4 on rank 0: it was in a weight\n"
+        "  The gradient norm was 50 at step 3, and the loss 7.\notel-train: over: it took no step since step 2",
+        {"step": 9, LOSS: 1, NANS: 0, "gradient_norm": None},
+    ),
+    "indented steps after a line of ours": (
+        "otel-train: the status page is at http://127.0.0.1:9464/\n  step 1 loss nan\n  step 2 loss 3.",
+        {"step": 2, NANS: 1, "steps_total": 2},
+    ),
     "Marian": (
         "Ep. 1 : Up. 2000 : Sen. 430,123 : Cost 6.5 : gNorm 1.5 : L.r. 3.75e-05",
         {"epoch": 1, "step": 2000, LOSS: 6.5, LR: 3.75e-5},
@@ -239,8 +250,26 @@ def test_explain_shows_each_kind_of_line_once(processes):
     output = processes.otel_train("dump", "--explain", str(SAMPLES / "reported/wenet-inf-cv.log")).finish()
     lines = [" ".join(line.split()) for line in output.splitlines()]
 
-    assert [line[:7] for line in lines if line.startswith("Line")] == ["Line 1:", "Line 5:"]
+    assert [line[:7] for line in lines if line.startswith("Line")] == ["Line 1:", "Line 4:", "Line 5:"]
     assert {"train: epoch 7", "train: loss 21.408112", "eval: loss 12.90441", "rank 0"} <= set(lines)
+
+
+def test_explain_shows_a_nan_and_nothing_of_what_the_launcher_printed(processes, tmp_path):
+    script = (
+        "from otel_train import Run\n"
+        "with Run('a') as run:\n"
+        "    for step, loss in enumerate((0.5, float('nan'), float('nan')), 1):\n"
+        "        run.step(loss, tokens=9)\n"
+        "        print('step', step, 'loss', loss, flush=True)\n"
+        "    run.stage('evaluating')\n"
+    )
+    launcher = processes.otel_train("run", "--", sys.executable, "-c", script)
+    log = launcher.finish() + launcher.log
+    (tmp_path / "a.log").write_text(log)
+    output = processes.otel_train("dump", "--explain", str(tmp_path / "a.log")).finish()
+
+    assert "  training: 1 rank, step 3" in log
+    assert re.findall(r"(?m)^Line \d+: (.*)", output) == ["step 1 loss 0.5", "step 2 loss nan"]
 
 
 def test_explain_fails_on_a_file_that_gives_nothing(processes, tmp_path):

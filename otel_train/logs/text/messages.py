@@ -15,6 +15,7 @@ from otel_train.logs.text import columns, durations, objects, shapes
 from otel_train.logs.text.blocks import Blocks
 from otel_train.logs.text.custom import read_custom
 from otel_train.logs.text.failures import Failures
+from otel_train.logs.text.own_lines import is_own_line
 from otel_train.logs.text.plans import RANK_TAG, Plan, plan_for
 from otel_train.logs.text.prefixes import Line
 from otel_train.model import roles as role
@@ -39,6 +40,8 @@ class Messages:
         self._ranks: dict[str, int] = state.setdefault("ranks", {})  # by srun's label or Ray's worker
 
     def read(self, line: Line) -> list[Record]:
+        if is_own_line(line.text, self._state):
+            return []
         if self._custom and (records := read_custom(self._custom, line.text)):
             return self._read_plain(line, records)
         if "header" in self._state and (row := columns.as_keyed_line(self._state["header"], line.text)):
