@@ -155,6 +155,14 @@ def test_a_node_that_calls_itself_localhost_agrees_with_the_others(identity_in):
     assert leader.key.run_id == identity_in(f"RANK=1 WORLD_SIZE=2 {MASTER}", "node2").key.run_id
 
 
+def test_ranks_with_no_address_are_one_run_if_one_launcher_started_them(identity_in):
+    def id_of(rank, size, launch):
+        return identity_in(f"RANK={rank} WORLD_SIZE={size} _OTEL_TRAIN_LAUNCH={launch}").key.run_id
+
+    assert id_of(0, 2, "/a") == id_of(1, 2, "/a") != id_of(1, 2, "/b")
+    assert id_of(0, 1, "/a") != id_of(0, 1, "/a")
+
+
 def test_unrelated_jobs_get_different_ids(identity_in):
     local = "TORCHELASTIC_RUN_ID=none RANK=0 WORLD_SIZE=1 LOCAL_WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=1"
     identities = [

@@ -52,7 +52,7 @@ def _job_id(placement: Placement) -> str:
         return declared
     shared = None
     if placement.launcher != "none" or placement.world_size is None:
-        shared = launchers.job_fingerprint(placement) or _spawning_process()
+        shared = launchers.job_fingerprint(placement) or _spawning_process() or _launch_of_peers(placement)
     return digest(os.fsencode(shared) if shared else os.urandom(16), 6)
 
 
@@ -61,6 +61,11 @@ def _spawning_process() -> str | None:
     multiprocessing = sys.modules.get("multiprocessing")
     parent = multiprocessing and multiprocessing.parent_process()
     return f"{os.uname().nodename} {parent.pid}" if parent else None
+
+
+def _launch_of_peers(placement: Placement) -> str | None:
+    """Ranks that meet through a file have no address, but they may share the `otel-train run` that started them."""
+    return settings.variable(settings.LAUNCH_VARIABLE) if (placement.world_size or 1) > 1 else None
 
 
 def _script_name(script: str | None) -> str:
