@@ -61,6 +61,8 @@ _STEERING = (
     r"\w*(Pruned|PruneTrial|EarlyStop|Stop(Training|Trial|Iteration)|(Training|Trial)(Stopped|Finished))\w*"
     r"|_TunerExitException"
 )
+# torchrun and schedulers signal a rank's data workers too, and torch raises this in a rank that outlives the signal.
+_WORKER_TERMINATED = r"DataLoader worker \(pid \d+\) is killed by signal: Terminated"
 _TRACEBACK = "Traceback (most recent call last):"
 
 
@@ -84,7 +86,8 @@ def ending_of(error: BaseException | None, *, is_uncaught: bool = False) -> Endi
     stack = _telling_stack(error, cause if source is not None else None)
     kind, source_text = as_label(type(error).__name__), "" if source is None else _text(source)
     is_exit = isinstance(error, SystemExit)
-    may_obey = is_stray or (is_exit and came_from_signal_handler(error.__traceback__))
+    lost_a_worker = reason == "exception" and bool(re.match(_WORKER_TERMINATED, _message(cause)))
+    may_obey = is_stray or lost_a_worker or (is_exit and came_from_signal_handler(error.__traceback__))
     return Ending(catalog.FAILED, reason, kind, message, is_exit, source_text, stack, may_obey)
 
 

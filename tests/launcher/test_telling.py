@@ -267,7 +267,9 @@ def test_stop_on_ends_torchruns_hung_ranks_and_their_workers(processes):
 
     assert not any(map(is_running, pids))
     assert re.search(r"otel-train: (now )?(warning|critical): train has hung ", launch.log), launch.log
-    assert bool(re.search("train has hung .* rank 1 ", launch.log)) == GLOO_HAS_A_RECORDER, launch.log
+    assert bool(re.search("stopping the job .* train has hung .* rank 1 ", launch.log)) == GLOO_HAS_A_RECORDER, (
+        launch.log
+    )
 
 
 def test_a_job_that_ends_before_it_is_stopped_still_fails_and_the_next_launch_is_not_blamed(processes):

@@ -209,6 +209,33 @@ def test_a_handler_set_during_the_run_survives_close(processes):
     assert job.finish() == "handled\n"
 
 
+@pytest.mark.parametrize("is_waiting_for_data", [False, True])
+@pytest.mark.parametrize(("ranks_too", "expected"), [(True, "terminated"), (False, "failed")])
+def test_a_data_worker_that_the_ranks_own_sigterm_ends_is_no_failure(
+    processes, scrape, is_waiting_for_data, ranks_too, expected
+):
+    job = processes.python(f"""
+        import subprocess, torch
+        class Slow(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                yield os.getpid()
+                time.sleep(300)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        with Run() as run:
+            batches = iter(torch.utils.data.DataLoader(Slow(), num_workers=1))
+            worker = int(next(batches))
+            run.step(1.0)
+            # A worker ends quietly if the signal is from its parent, so another process must send it.
+            pids = [os.getpid()] * {ranks_too} + [worker]
+            subprocess.Popen(["sh", "-c", "sleep 0.3; kill " + " ".join(map(str, pids))])
+            next(batches) if {is_waiting_for_data} else time.sleep(300)
+    """)
+    job.finish(1)
+
+    assert "is killed by signal: Terminated" in job.log
+    assert scrape().state() == expected
+
+
 def test_sigterm_is_still_noticed_after_a_script_restores_the_default(processes, scrape):
     processes.python("""
         run = Run()
