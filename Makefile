@@ -13,9 +13,11 @@ drill fleet-drill bench scale survival: export XDG_STATE_HOME := $(CURDIR)/.tool
 demo: $(VENV)/.demo
 	$(BIN)/otel-train demo
 
+# Under PYTHONDONTWRITEBYTECODE, each process that the tests start would otherwise compile the package again.
 # By default the files with the fewest tests would run last, and those are the ones that wait longest.
 test: $(VENV)/.dev
 	scripts/install-test-tools $(BIN)/python
+	$(BIN)/python -m compileall -q otel_train
 	$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 # A machine with a GPU has its own torch and often no network, so this installs nothing.
