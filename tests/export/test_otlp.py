@@ -31,25 +31,33 @@ def diverged(start_run):
     return run
 
 
-def test_a_push_carries_what_a_scrape_does(processes, receiver, diverged):
-    settings = {"OTEL_EXPORTER_OTLP_HEADERS": "x-team=asr", "OTEL_EXPORTER_OTLP_COMPRESSION": "gzip"}
-    exporter = processes.serve(env={**receiver.environment, **OFTEN, **settings})
-    scraped = Metrics.fetch(exporter.url)
-    pushed = wait_for(receiver.metrics)
+def series(name, labels):
+    return name, tuple(sorted((key, text) for key, text in labels.items() if key != "le"))
 
-    def series(name, labels):
-        return name, tuple(sorted((key, text) for key, text in labels.items() if key != "le"))
 
-    pushed_series = {
+def pushed_series(pushed):
+    return {
         series(catalog.METRICS[name].prometheus_name, attributes(point))
         for name, metric in pushed.items()
         for point in points(metric)
     }
-    assert pushed_series == {
+
+
+def scraped_series(scraped):
+    return {
         series(sample.name.removesuffix("_count"), sample.labels)
         for sample in scraped.samples
         if not sample.name.endswith(("_bucket", "_sum", "target_info"))
     }
+
+
+def test_a_push_carries_what_a_scrape_does(processes, receiver, diverged):
+    settings = {"OTEL_EXPORTER_OTLP_HEADERS": "x-team=asr", "OTEL_EXPORTER_OTLP_COMPRESSION": "gzip"}
+    exporter = processes.serve(env={**receiver.environment, **OFTEN, **settings})
+    # This waits, because a probe's first result adds a series and can fall between a push and a scrape.
+    wait_for(lambda: pushed_series(receiver.metrics()) == scraped_series(Metrics.fetch(exporter.url)))
+    scraped, pushed = Metrics.fetch(exporter.url), receiver.metrics()
+
     (loss,) = pushed["training.loss"].gauge.data_points
     assert math.isnan(loss.as_double)
     assert attributes(loss) == {"run": "job", "run_id": "a", "rank": "2", "phase": "train"}
