@@ -62,7 +62,8 @@ _STEERING = (
     r"|_TunerExitException"
 )
 # torchrun and schedulers signal a rank's data workers too, and torch raises this in a rank that outlives the signal.
-_WORKER_TERMINATED = r"DataLoader worker \(pid \d+\) is killed by signal: Terminated"
+# It cannot name the signal of a forkserver's worker, which is not the rank's child.
+_WORKER_TERMINATED = r"DataLoader worker \(pid.*\) (is killed by signal: Terminated|exited unexpectedly$)"
 _TRACEBACK = "Traceback (most recent call last):"
 
 
@@ -86,7 +87,7 @@ def ending_of(error: BaseException | None, *, is_uncaught: bool = False) -> Endi
     stack = _telling_stack(error, cause if source is not None else None)
     kind, source_text = as_label(type(error).__name__), "" if source is None else _text(source)
     is_exit = isinstance(error, SystemExit)
-    lost_a_worker = reason == "exception" and bool(re.match(_WORKER_TERMINATED, _message(cause)))
+    lost_a_worker = reason == "exception" and _sigterm_may_have_ended_a_worker(error)
     may_obey = is_stray or lost_a_worker or (is_exit and came_from_signal_handler(error.__traceback__))
     return Ending(catalog.FAILED, reason, kind, message, is_exit, source_text, stack, may_obey)
 
@@ -101,6 +102,11 @@ def printed_failure(kind: str, message: str, reason: str | None = None) -> Endin
 def reason_in(text: str) -> str | None:
     text, flags = shorten_middle(text, _LONGEST_SEARCHED), re.IGNORECASE | re.MULTILINE
     return next((reason for reason, pattern in _REASONS.items() if re.search(pattern, text, flags)), None)
+
+
+def _sigterm_may_have_ended_a_worker(error: BaseException) -> bool:
+    losses = [text for one in _with_those_behind(error) if (text := _message(one)).startswith("DataLoader worker (pid")]
+    return bool(losses) and all(re.match(_WORKER_TERMINATED, text) for text in losses)
 
 
 def _deciding_exception(error: BaseException | None) -> BaseException | None:

@@ -249,7 +249,8 @@ def test_stop_on_ends_torchruns_hung_ranks_and_their_workers(processes):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(model)
-        for step, batch in enumerate(torch.utils.data.DataLoader(torch.randn(99, 2), num_workers=1)):
+        loader = torch.utils.data.DataLoader(torch.randn(99, 2), num_workers=1, multiprocessing_context="fork")
+        for step, batch in enumerate(loader):
             if step == 9:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
                 os.write(1, b"%d %d\\n" % (os.getpid(), torch.multiprocessing.active_children()[0].pid))

@@ -209,10 +209,19 @@ def test_a_handler_set_during_the_run_survives_close(processes):
     assert job.finish() == "handled\n"
 
 
-@pytest.mark.parametrize("is_waiting_for_data", [False, True])
-@pytest.mark.parametrize(("ranks_too", "expected"), [(True, "terminated"), (False, "failed")])
+@pytest.mark.parametrize(
+    ("start_method", "is_waiting_for_data", "ranks_too", "workers_signal", "expected"),
+    [
+        ("fork", False, True, "TERM", "terminated"),
+        ("fork", True, True, "TERM", "terminated"),
+        ("forkserver", True, True, "TERM", "terminated"),
+        ("fork", False, False, "TERM", "failed"),
+        ("forkserver", True, False, "TERM", "failed"),
+        ("fork", True, True, "KILL", "failed"),
+    ],
+)
 def test_a_data_worker_that_the_ranks_own_sigterm_ends_is_no_failure(
-    processes, scrape, is_waiting_for_data, ranks_too, expected
+    processes, scrape, start_method, is_waiting_for_data, ranks_too, workers_signal, expected
 ):
     job = processes.python(f"""
         import subprocess, torch
@@ -220,19 +229,22 @@ def test_a_data_worker_that_the_ranks_own_sigterm_ends_is_no_failure(
             def __iter__(self):
                 yield os.getpid()
                 time.sleep(300)
-        signal.signal(signal.SIGTERM, lambda *_: None)
-        with Run() as run:
-            batches = iter(torch.utils.data.DataLoader(Slow(), num_workers=1))
-            worker = int(next(batches))
-            run.step(1.0)
-            # A worker ends quietly if the signal is from its parent, so another process must send it.
-            pids = [os.getpid()] * {ranks_too} + [worker]
-            subprocess.Popen(["sh", "-c", "sleep 0.3; kill " + " ".join(map(str, pids))])
-            next(batches) if {is_waiting_for_data} else time.sleep(300)
+        if __name__ == "__main__":
+            torch.multiprocessing.set_start_method("{start_method}")
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            with Run() as run:
+                batches = iter(torch.utils.data.DataLoader(Slow(), batch_size=None, num_workers=1))
+                worker = next(batches)
+                run.step(1.0)
+                if {ranks_too}:
+                    signal.raise_signal(signal.SIGTERM)
+                # A worker ends quietly if the signal is from its parent, so another process must send it.
+                subprocess.Popen(["sh", "-c", f"sleep 0.3; kill -{workers_signal} {{worker}}"])
+                next(batches) if {is_waiting_for_data} else time.sleep(300)
     """)
     job.finish(1)
 
-    assert "is killed by signal: Terminated" in job.log
+    assert "RuntimeError: DataLoader worker (pid" in job.log
     assert scrape().state() == expected
 
 
