@@ -28,6 +28,7 @@ _LABELS = {
     role.GRADIENT_NORM: "gradient norm",
     role.BATCH: "step within the epoch",
     role.TOTAL_BATCHES: "steps in an epoch",
+    role.NAN_STEPS: "losses that were not finite",
     role.STEP_TIME: "step time in seconds",
     role.GPU_USAGE: "GPU bytes allocated",
     role.GPU_PEAK: "peak GPU bytes allocated",
@@ -82,7 +83,8 @@ def _read(path: str, context: Context) -> Iterator[tuple[str, str, list[Record]]
 
 
 def _is_nonfinite(record: Record) -> bool:
-    return not all(map(math.isfinite, (*record.numbers.values(), record.loss_parts or 0.0)))
+    numbers = (*record.numbers.values(), record.loss_parts or 0.0)
+    return bool(record.numbers.get(role.NAN_STEPS)) or not all(map(math.isfinite, numbers))
 
 
 def _quoted(place: str, text: str) -> str:

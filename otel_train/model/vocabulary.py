@@ -57,7 +57,8 @@ _LOSS_GRADES = tuple(
         re.compile,
         (
             "(batch_|step_|cur_|current_|metrics_)?loss(_step|_batch)?",
-            "(total_|lm_|reduced_|generator_|gen_(?=loss_total))?loss(es)?(_total|_all|_train_total)?(_value)?",
+            "(total_|lm_|reduced_|generator_|gen_(?=loss_total))?loss(es)?(_total|_all|_train_total)?(_value)?"
+            "|loss(es)?_total_?loss",
             "(avg|average|mean|running|epoch|smoothed)_loss|loss_(avg|mean|epoch)|cost"
             "|xent(ropy)?|cross_?entropy(_?loss)?",
             r"(?!(best|min|max|lowest|last|prev|previous|final|initial)(_|loss))\w{1,60}_?loss"

@@ -66,7 +66,6 @@ CASES = {
         "GradientsNotFinite critical",
     ),
     "Trainer's fp16 warm-up": (lambda step: trainer(2.0, "nan" if step < 20 else 1.0), None),
-    "Megatron drops the loss": (lambda step: megatron(step, 10), "GradientsNotFinite critical"),
     "Megatron's fp16 warm-up": (lambda step: megatron(step, 0), None),
     "near the GPU's limit": (lambda step: healthy(step) + " gpu_peak=78GiB", "GpuOomRisk warning"),
     "an OOM": (lambda step: healthy(step) if step < 20 else "MemoryError" * (step == 20), "RankFailed critical"),
@@ -91,3 +90,9 @@ def test_silence_is_critical_only_where_the_log_would_show_an_end(cluster, clock
 
     cluster.assert_fired(*(f"TrainingStalled {severity} 7 0" for severity in severities))
     assert [(one.kind, one.severity) for one in diagnose(cluster.views(), clock.wall())] == [("stall", severities[-1])]
+
+
+def test_the_nans_that_megatron_drops_from_its_loss_raise_both_alerts(cluster, train):
+    train(7 * MINUTE, lambda step: megatron(step, 10))
+
+    cluster.assert_fired("TrainingGradientsNotFinite critical 7 0", "TrainingLossNotFinite warning 7 0")

@@ -193,6 +193,40 @@ def test_the_streak_of_bad_gradients_is_in_steps(dump, text, steps):
     assert dump(text).value("training_nonfinite_gradients_streak") == steps
 
 
+@pytest.mark.parametrize(
+    ("loss", "count", "expected"),
+    [(" lm loss: 2.5 |", 3, (3, 2.5)), ("", 10, (10, None)), (" lm loss: nan |", 1, (1, "nan")), ("", 0, (0, 3.0))],
+    ids=["some steps", "all steps", "printed too", "none"],
+)
+def test_the_nan_losses_that_megatron_only_counts_are_counted(dump, loss, count, expected):
+    line = " iteration {}/ 900 | learning rate: 1E-4 |{} number of nan iterations: {} |\n".format
+
+    metrics = dump(line(10, " lm loss: 3.0 |", 0) + line(20, loss, count))
+
+    assert tuple(metrics.summary("nonfinite_losses_total", "loss").values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "rank"),
+    [
+        ("Rank 1: ", 1),
+        ("[GPU 1] ", 1),
+        ("2026-01-02 03:04:05 ERROR [rank 1] ", 1),
+        ("2026-01-02 03:04:05 - rank=1 - ERROR - Training crashed\n", 1),
+        ("Exception on rank 1:\n", 1),
+        ("Rank 2 failed:\nRank 1: ", 1),
+        ("Rank 1 failed:\nLoading the next shard\n", 0),
+        ("Rank 1: loading the next shard\n", 0),
+        ("Rank 1: step 3, loss 1.0, word error 0.5\n", 0),
+        ("Failed to reach rank 1\n", 0),
+        ("Error on local rank 1\n", 0),
+        ("Error: GPU 1 is busy\n", 0),
+    ],
+)
+def test_a_traceback_belongs_to_the_rank_that_introduces_it(dump, before, rank):
+    assert failures(dump(f"{STEPS}{before}{TRACEBACK}KeyError: 1\n")) == [(rank, "exception", 1)]
+
+
 def test_past_the_limit_on_ranks_a_nan_and_a_failure_still_show(dump, caplog):
     steps = "".join(f"[rank{rank}]: step=1 loss={'nan' if rank == 1050 else 2.0}\n" for rank in range(1100))
 

@@ -216,6 +216,21 @@ CASES = {
         "otel-train: the status page is at http://127.0.0.1:9464/\n  step 1 loss nan\n  step 2 loss 3.",
         {"step": 2, NANS: 1, "steps_total": 2},
     ),
+    "TensorFlow's object detection": (
+        "Step 100 per-step time 0.5s\nINFO:tensorflow:{'Loss/classification_loss': 0.5,\n"
+        " 'Loss/localization_loss': 0.25,\n 'Loss/total_loss': 0.75,\n 'learning_rate': 0.03}",
+        {"step": 100, LOSS: 0.75, LR: 0.03, "steps_total": 1},
+    ),
+    "a dict for each rank": (
+        "[rank0]: {'a_loss': tensor(nan),\n[rank1]: {'a_loss': 1.0,\n[rank0]:  'loss': tensor(nan, device='cuda:0'),\n"
+        "[rank1]:  'loss': 2.0,\n[rank1]:  'step': 8}\n[rank0]:  'step': 7}",
+        {f"{NANS} rank=0": 1, "step rank=0": 7, "loss rank=1": 2, "step rank=1": 8, "steps_total": 2},
+    ),
+    "a dict that is cut short": ("{'loss': nan,\nstep 2 loss 1", {NANS: 1, "step": 2, LOSS: 1}),
+    "a printed configuration": (
+        f"{STEP_9}{{'batch': 8,\n 'lr': 0.1,\n 'model': 'gpt',\n 'steps': 500}}",
+        {"step": 9, LR: None},
+    ),
     "Marian": (
         "Ep. 1 : Up. 2000 : Sen. 430,123 : Cost 6.5 : gNorm 1.5 : L.r. 3.75e-05",
         {"epoch": 1, "step": 2000, LOSS: 6.5, LR: 3.75e-5},

@@ -25,8 +25,8 @@ class NonFinite:
     announced: int = 0  # since the last step's line
     is_loss_announced: bool = False  # words or a part have told of a NaN loss that may yet be printed
 
-    def add_loss(self, phase: str, step: float | None, time: float | None) -> None:
-        self.losses[phase] = self.losses.get(phase, 0) + (not self.is_loss_announced)
+    def add_loss(self, phase: str, step: float | None, time: float | None, count: int = 1) -> None:
+        self.losses[phase] = self.losses.get(phase, 0) + count - self.is_loss_announced
         self.is_loss_announced = False
         if step is not None:
             self.first_step = step if self.first_step is None else self.first_step

@@ -72,9 +72,12 @@ class LoggedRank:
             self._move(record, source)
         elif training and role.GRADIENT_NORM in record.numbers:
             self.nonfinite.add_step(record.numbers, self.course.stride)
+        has_nan_steps = 1 <= record.numbers.get(role.NAN_STEPS, 0) < math.inf
+        if has_nan_steps:
+            self._add_nan_steps(record)
         if role.LOSS in record.numbers:
             self._add_loss(record)
-        elif record.unreadable_loss:
+        elif record.unreadable_loss or has_nan_steps:
             # The last loss is not that of this step.
             self.figures.numbers[phase].pop(role.LOSS, None)
         elif record.loss_parts is not None and phase not in self.steps:
@@ -180,6 +183,11 @@ class LoggedRank:
         drawn = f"{record.phase} {self.course.epoch} {record.numbers.get(role.BATCH)} {self.course.shown_step} {loss}"
         before, self.last_drawn = self.last_drawn, drawn
         return drawn == before
+
+    def _add_nan_steps(self, record: Record) -> None:
+        """Count the losses that a line says were not finite since the last one. Its own loss may be one of them."""
+        count = int(record.numbers[role.NAN_STEPS]) - (not math.isfinite(record.numbers.get(role.LOSS, 0.0)))
+        self.nonfinite.add_loss(record.phase, self.course.shown_step, record.time, count)
 
     def _add_loss_parts(self, record: Record, total: float) -> None:
         """Count a NaN in a log that prints only the parts of its loss. Their sum need not be the loss."""

@@ -62,6 +62,11 @@ _STATED_RANK = re.compile(
     # In any other process group than the first, a rank is counted within that group.
     r"(?:^|\[|\[PG (?:ID )?0 [^\]]{0,60}?)(?i:rank):? ?(\d{1,7})[:\]]|noticed that process rank (\d{1,7})"
 )
+# A script that catches an error often names its rank only once, on the traceback's first line or on the line before.
+INTRODUCTION = re.compile(r"(?i)error|exception|fail|crash|critical|fatal")
+_SPEAKING_RANK = re.compile(
+    r"(?i)(?:^|[\[(|:\]] ?|(?:-|\bon|\bin|error|critical) )(?:rank[ :=_-]{0,2}|gpu[ :]?(?=\d{1,7}[\])]))(\d{1,7})\b"
+)
 
 _SRUNS_TASK = re.compile(r"srun: error: \S{1,80} tasks? (\d{1,7})[:,-]")
 # torch.multiprocessing.spawn says this before a process's traceback, or in an exception of its own if it has none.
@@ -79,6 +84,12 @@ def excuses_a_traceback(text: str) -> bool:
     return bool(_SURVIVED.search(text, 0, 200) or (_WARNING.search(text, 0, 200) and _OF_AN_ERROR.search(text[:400])))
 
 
+def speaking_rank(text: str) -> int | None:
+    """Return the rank that a line says it comes from. One that it only speaks of, as in "lost rank 3", is not that."""
+    stated = _SPEAKING_RANK.search(text[:400])
+    return int(stated[1]) if stated else None
+
+
 def keep_tracebacks_apart(state: dict[str, Any]) -> None:
     """Let the next reader that shares this state have tracebacks of its own, which other streams cannot cut short."""
     state.update(tracebacks={}, frames={})
@@ -90,22 +101,26 @@ class Failures:
         self._tracebacks: dict[str, bool] = state.setdefault("tracebacks", {})
         self._frames: dict[str, list[Frame]] = state.setdefault("frames", {})  # of those tracebacks so far
         self._root_cause: dict[str, int] = state.setdefault("root_cause", {})
-        self._spawned: dict[str, int] = state.setdefault("spawned", {})  # whose traceback each speaker passes on
+        self._owners: dict[str, int] = state.setdefault("owners", {})  # the rank whose traceback each speaker prints
 
     def in_traceback(self, speaker: str) -> bool:
         return speaker in self._tracebacks
 
     def give_up(self, speaker: str) -> None:
-        self._spawned.pop(speaker, None)
+        self._owners.pop(speaker, None)
         if self._tracebacks.pop(speaker, None) is not None:
             self._frames.pop(speaker, None)
 
-    def read(self, line: str, speaker: str, excused: bool) -> Record | None:
+    def read(self, line: str, speaker: str, excused: bool, introduced: int | None) -> Record | None:
+        """`excused` and `introduced` tell whether the line before excuses a traceback, and which rank it names."""
         # An error is recognised by the line's start. Its message is taken whole, so that no secret is cut in two.
         text = line[:2000]
         if _TRACEBACK in text:
             self._tracebacks[speaker] = excused or excuses_a_traceback(text)
             self._frames[speaker] = []
+            for owner in (introduced, speaking_rank(text.partition(_TRACEBACK)[0])):
+                if owner is not None:
+                    self._owners[speaker] = owner
             return None
         if _STOPPED_PATTERN.search(text):
             self.give_up(speaker)
@@ -121,7 +136,7 @@ class Failures:
                 record, survived = _from_exception(raised, line, stack), self._tracebacks.pop(speaker)
                 if raised["type"] == "ProcessRaisedException":
                     return None  # The process's own traceback follows.
-                record.rank = self._spawned.get(speaker, record.rank)
+                record.rank = self._owners.get(speaker, record.rank)
                 return None if survived and record.ending and record.ending.reason in VAGUE_REASONS else record
             if text[:1].isspace():
                 return None
@@ -144,7 +159,7 @@ class Failures:
     def _from_spawn(self, line: re.Match[str], speaker: str) -> Record | None:
         self.give_up(speaker)
         if line[0].startswith("--"):
-            self._spawned[speaker] = int(line[1])
+            self._owners[speaker] = int(line[1])
             return None
         message = line.string[line.start(1) - len("process ") :].strip()
         ending = printed_failure("", message, catalog.KILLED if line[2] else "exception")

@@ -14,7 +14,8 @@ from otel_train.logs.record import Record
 from otel_train.logs.text import columns, durations, objects, shapes
 from otel_train.logs.text.blocks import Blocks
 from otel_train.logs.text.custom import read_custom
-from otel_train.logs.text.failures import Failures
+from otel_train.logs.text.dicts import Dicts
+from otel_train.logs.text.failures import Failures, speaking_rank
 from otel_train.logs.text.own_lines import is_own_line
 from otel_train.logs.text.plans import RANK_TAG, Plan, plan_for
 from otel_train.logs.text.prefixes import Line
@@ -36,6 +37,7 @@ class Messages:
         self._custom = custom
         self._failures = Failures(state)
         self._blocks = Blocks(state)
+        self._dicts = Dicts(state)
         self._settings: dict[str, dict[str, float]] = state.setdefault("settings", {})
         self._ranks: dict[str, int] = state.setdefault("ranks", {})  # by srun's label or Ray's worker
 
@@ -44,6 +46,9 @@ class Messages:
             return []
         if self._custom and (records := read_custom(self._custom, line.text)):
             return self._read_plain(line, records)
+        return [record for whole in self._dicts.join(line) for record in self._read_built_in(whole)]
+
+    def _read_built_in(self, line: Line) -> list[Record]:
         if "header" in self._state and (row := columns.as_keyed_line(self._state["header"], line.text)):
             return self._read_plain(line._replace(text=row), [])
         if line.text.startswith(("|", "│")) and (row := columns.boxed_figure(line.text)):
@@ -62,16 +67,20 @@ class Messages:
         if plan.has_duration:
             key, printed = shapes.split(durations.in_seconds(line.text))
             plan = plan_for(key)
-        speaker = "" if line[1:4] == (None, None, None) else str(line[1:4])
+        speaker, introduced = line.speaker, self._state.pop("introduced", {})
         if plan.has_rank_tag and line.rank is None and line.label is None and (tag := RANK_TAG.search(line.text)):
             line = line._replace(rank=int(tag[1] or tag[2]))
         if records or (plan.layout and not plan.aside and not plan.may_fail and not line.text.startswith("  ")):
             self._failures.give_up(speaker)
         elif plan.may_fail or self._failures.in_traceback(speaker):
-            failure = self._failures.read(line.text, speaker, self._state.get("warned") == speaker)
+            failure = self._failures.read(
+                line.text, speaker, self._state.get("warned") == speaker, introduced.get(speaker)
+            )
             if failure or self._failures.in_traceback(speaker):
                 return self._attributed([failure] if failure else [], line)
         self._state["warned"] = speaker if plan.excuses else None
+        if plan.may_introduce and not plan.layout:
+            self._state["introduced"] = {speaker: speaking_rank(line.text)}
         if "rank=" in key:
             self._learn_ray_rank(line)
         if plan.header:

@@ -96,6 +96,7 @@ _INDENTED = replace(GENERAL, lone_losses=False)
 class Plan:
     may_fail: bool = False
     excuses: bool = False  # a traceback that follows it
+    may_introduce: bool = False  # it speaks of an error, so a rank that it names may own the traceback that follows
     layout: Layout | None = None
     aside: bool = False
     redrawn: bool = False
@@ -134,6 +135,7 @@ def layout_in_block(key: str, phase: str, indented: bool) -> Layout | None:
 
 def _plan(key: str) -> Plan:
     plan = Plan(may_fail=bool(failures.HINT.search(key)), excuses=failures.excuses_a_traceback(key))
+    plan.may_introduce = bool(failures.INTRODUCTION.search(key, 0, 400))
     plan.has_duration, plan.has_rank_tag = (
         bool(durations.HINT.search(key)),
         bool(RANK_TAG.search(key.replace("\0", "0"))),

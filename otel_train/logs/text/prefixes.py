@@ -32,6 +32,11 @@ class Line(NamedTuple):
     worker: str | None = None  # Ray's process
     time: float | None = None
 
+    @property
+    def speaker(self) -> str:
+        """A key that tells apart the processes whose lines share a file."""
+        return "" if self[1:4] == (None, None, None) else str(self[1:4])
+
 
 class Wrapped(NamedTuple):
     text: str
