@@ -221,10 +221,47 @@ def test_the_nan_losses_that_megatron_only_counts_are_counted(dump, loss, count,
         ("Failed to reach rank 1\n", 0),
         ("Error on local rank 1\n", 0),
         ("Error: GPU 1 is busy\n", 0),
+        ("2026-01-02 03:04:05 ERROR rank=1 no data\n", 1),
+        ("Rank 1 failed at step 2, loss 0.5:\n", 1),
+        ("ERROR: timed out waiting on rank 3\n", 0),
+        ("ERROR: rank 3 did not reach the barrier\n", 0),
+        ("ERROR: could not build the adapter (rank=16, alpha=32)\n", 0),
+        ("[rank 3] INFO loaded 1000 samples, 0 failed\n", 0),
     ],
 )
 def test_a_traceback_belongs_to_the_rank_that_introduces_it(dump, before, rank):
     assert failures(dump(f"{STEPS}{before}{TRACEBACK}KeyError: 1\n")) == [(rank, "exception", 1)]
+
+
+ALL_STEP = "".join(f"[rank{rank}] step=1 loss=2.0\n" for rank in range(3))
+CAUGHT = f"Rank 1 failed:\n{TRACEBACK}KeyError: 1\n"
+NAMED = {
+    "the job goes on": (f"{STEPS}{CAUGHT}step=3 loss=1.8\n", []),
+    "torchrun knows better": (STEPS + CAUGHT + torchruns_account(5, 1), [(5, "exception", 1)]),
+    "two ranks": (
+        f"{ALL_STEP}{CAUGHT}Rank 2 failed:\n{TRACEBACK}MemoryError\n",
+        [(1, "exception", 1), (2, "oom", 1)],
+    ),
+    "a chain": (
+        f"{ALL_STEP}{CAUGHT}\nDuring handling of the above exception, another exception occurred:\n\n"
+        f"{TRACEBACK}RuntimeError: CUDA error: uncorrectable ECC error encountered\n",
+        [(1, "hardware", 1)],
+    ),
+    "a later traceback": (
+        f"{ALL_STEP}[rank 1] WARNING: error, retrying\n{TRACEBACK}OSError\nSaving\n{TRACEBACK}KeyError: 1\n",
+        [(0, "exception", 1)],
+    ),
+    "the scheduler's reason": (
+        f"{ALL_STEP}[rank1]: RuntimeError: DataLoader worker (pid 9) exited unexpectedly\n"
+        "slurmstepd: error: Detected 1 oom_kill event in StepId=9.0.\n",
+        [(1, "oom", 1)],
+    ),
+}
+
+
+@pytest.mark.parametrize(("text", "expected"), NAMED.values(), ids=NAMED)
+def test_what_follows_a_ranks_error_is_weighed_with_it(dump, text, expected):
+    assert failures(dump(text)) == expected
 
 
 def test_past_the_limit_on_ranks_a_nan_and_a_failure_still_show(dump, caplog):

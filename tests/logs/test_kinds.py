@@ -226,6 +226,8 @@ CASES = {
         "[rank1]:  'loss': 2.0,\n[rank1]:  'step': 8}\n[rank0]:  'step': 7}",
         {f"{NANS} rank=0": 1, "step rank=0": 7, "loss rank=1": 2, "step rank=1": 8, "steps_total": 2},
     ),
+    "a dict of a loss's parts": (f"{STEP_9}{{'d_loss': 0.5,\n 'g_loss': nan}}", {NANS: 1}),
+    "a configuration of numbers": (f"{STEP_9}{{'lr': 0.1,\n 'max_steps': 50,\n 'step': 50}}", {"step": 9, LR: None}),
     "a dict that is cut short": ("{'loss': nan,\nstep 2 loss 1", {NANS: 1, "step": 2, LOSS: 1}),
     "a printed configuration": (
         f"{STEP_9}{{'batch': 8,\n 'lr': 0.1,\n 'model': 'gpt',\n 'steps': 500}}",

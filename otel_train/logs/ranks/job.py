@@ -8,7 +8,7 @@ from typing import Any
 
 from otel_train import catalog
 from otel_train.logs.origins import Origin
-from otel_train.logs.ranks.life import AFTERMATH_SECONDS
+from otel_train.logs.ranks.life import AFTERMATH_SECONDS, Life
 from otel_train.logs.ranks.rank import LoggedRank
 from otel_train.logs.record import Record
 from otel_train.model import roles as role
@@ -37,6 +37,8 @@ class Job:
 
     def add(self, record: Record, origin: Origin, now: float) -> None:
         stated = origin.rank if record.rank is None else record.rank
+        if stated is None and record.named_rank in self.ranks:
+            stated = record.named_rank
         if stated is None and record.phase != catalog.TRAIN:
             stated = min(self.ranks, default=None)
         if record.ending:
@@ -50,14 +52,14 @@ class Job:
     def settle(self, now: float, *, final: bool = False) -> bool:
         """Draws the conclusions that come with time. Returns whether there were any."""
         before = self._states()
-        for rank in self.ranks.values():
+        for number, rank in list(self.ranks.items()):
             suspicion = rank.life.suspicion
             if suspicion and (final or now - suspicion["seen"] >= SETTLE_SECONDS):
                 # Where errors have a file of their own, only the times tell whether training went on.
                 if rank.life.is_after_end(rank.stages.last_progress, ""):
                     rank.life.suspicion = None
                 else:
-                    rank.count_failure()
+                    self._move_to_named_rank(number).count_failure()
         failed_at = max((rank.life.ended or 0.0 for rank in self.ranks.values() if rank.life.has_failed), default=0.0)
         if failed_at and now - failed_at > AFTERMATH_SECONDS:
             for rank in self.ranks.values():
@@ -90,6 +92,9 @@ class Job:
             for ended in self.ranks.values():
                 if ended.life.ended_long_before(record.time) and ended.life.state != catalog.COMPLETE:
                     ended.restart(record.time)
+        # An exception may be any rank's, but a scheduler's line is about the process that has ended.
+        if stated is None and record.ending.reason == "oom" and not record.ending.type and not record.from_launcher:
+            stated = self._rank_that_needs_a_reason()
         if self._is_explained(record, stated):
             return
         guess = self._take_guess() if stated is not None and record.from_launcher else None
@@ -112,8 +117,17 @@ class Job:
             source=source,
             step=record.numbers.get(role.STEP),
             guessed=stated is None,
+            named=record.named_rank if stated is None else None,
             hearsay=record.from_launcher,
         )
+
+    def _rank_that_needs_a_reason(self) -> int | None:
+        """Return a rank that has an error of its own with no known reason."""
+        for number, rank in self.ranks.items():
+            suspicion = rank.life.suspicion
+            if suspicion and not suspicion["guessed"] and suspicion["reason"] == "exception":
+                return number
+        return None
 
     def _is_explained(self, record: Record, stated: int | None) -> bool:
         """Whether an error only repeats a known failure, as a launcher's does, or one of no known rank."""
@@ -129,10 +143,26 @@ class Job:
 
     def _take_guess(self) -> dict[str, Any] | None:
         """Take an error away from the rank that we had guessed, now that the launcher has named the right one."""
-        for number, rank in list(self.ranks.items()):
+        for number, rank in self.ranks.items():
             if suspicion := rank.life.suspicion:
-                rank.life.suspicion = None
-                if not rank.steps and rank.course.shown_step is None and not rank.life.failures:
-                    del self.ranks[number]
-                return None if suspicion["hearsay"] else {**suspicion, "guessed": False}
+                self._acquit(number)
+                return None if suspicion["hearsay"] else {**suspicion, "guessed": False, "named": None}
         return None
+
+    def _move_to_named_rank(self, number: int) -> LoggedRank:
+        """Return the rank that a settled error counts on.
+
+        The error of a rank that prints no steps waits on the lowest rank, whose steps show whether the job goes on.
+        """
+        suspicion = self.ranks[number].life.suspicion or {}
+        if (named := suspicion.get("named")) is None or named in self.ranks:
+            return self.ranks[number]
+        self._acquit(number)
+        self.ranks[named] = LoggedRank(life=Life(suspicion=suspicion))
+        return self.ranks[named]
+
+    def _acquit(self, number: int) -> None:
+        rank = self.ranks[number]
+        rank.life.suspicion = None
+        if not rank.steps and rank.course.shown_step is None and not rank.life.failures:
+            del self.ranks[number]

@@ -73,6 +73,8 @@ class Life:
         is_aftermath = ending.state == catalog.KILLED and earlier["type"]
         if says_more and not is_aftermath:
             earlier.update(account, step=circumstances["step"])
+            if circumstances["named"] is not None:
+                earlier["named"] = circumstances["named"]
 
     def doubt_suspicion(self, *, weakly: bool) -> None:
         assert self.suspicion

@@ -7,6 +7,7 @@ from typing import Any
 
 from otel_train import catalog
 from otel_train.logs.record import Record
+from otel_train.logs.text import introductions
 from otel_train.model.endings import TERMINATED, VAGUE_REASONS, printed_failure, reason_in
 from otel_train.model.places import MAX_FRAMES, Frame, printed_frames, tidy_stack
 
@@ -62,12 +63,6 @@ _STATED_RANK = re.compile(
     # In any other process group than the first, a rank is counted within that group.
     r"(?:^|\[|\[PG (?:ID )?0 [^\]]{0,60}?)(?i:rank):? ?(\d{1,7})[:\]]|noticed that process rank (\d{1,7})"
 )
-# A script that catches an error often names its rank only once, on the traceback's first line or on the line before.
-INTRODUCTION = re.compile(r"(?i)error|exception|fail|crash|critical|fatal")
-_SPEAKING_RANK = re.compile(
-    r"(?i)(?:^|[\[(|:\]] ?|(?:-|\bon|\bin|error|critical) )(?:rank[ :=_-]{0,2}|gpu[ :]?(?=\d{1,7}[\])]))(\d{1,7})\b"
-)
-
 _SRUNS_TASK = re.compile(r"srun: error: \S{1,80} tasks? (\d{1,7})[:,-]")
 # torch.multiprocessing.spawn says this before a process's traceback, or in an exception of its own if it has none.
 _SPAWNED = re.compile(r"(?:^-- P|ProcessExitedException: p)rocess (\d{1,7}) terminated with (signal )?")
@@ -84,12 +79,6 @@ def excuses_a_traceback(text: str) -> bool:
     return bool(_SURVIVED.search(text, 0, 200) or (_WARNING.search(text, 0, 200) and _OF_AN_ERROR.search(text[:400])))
 
 
-def speaking_rank(text: str) -> int | None:
-    """Return the rank that a line says it comes from. One that it only speaks of, as in "lost rank 3", is not that."""
-    stated = _SPEAKING_RANK.search(text[:400])
-    return int(stated[1]) if stated else None
-
-
 def keep_tracebacks_apart(state: dict[str, Any]) -> None:
     """Let the next reader that shares this state have tracebacks of its own, which other streams cannot cut short."""
     state.update(tracebacks={}, frames={})
@@ -101,13 +90,18 @@ class Failures:
         self._tracebacks: dict[str, bool] = state.setdefault("tracebacks", {})
         self._frames: dict[str, list[Frame]] = state.setdefault("frames", {})  # of those tracebacks so far
         self._root_cause: dict[str, int] = state.setdefault("root_cause", {})
-        self._owners: dict[str, int] = state.setdefault("owners", {})  # the rank whose traceback each speaker prints
+        self._spawned: dict[str, int] = state.setdefault("spawned", {})  # whose traceback each speaker passes on
+        self._named: dict[str, int | None] = state.setdefault("named", {})  # the rank of each speaker's last traceback
 
     def in_traceback(self, speaker: str) -> bool:
         return speaker in self._tracebacks
 
+    def introduced_rank(self, text: str, speaker: str) -> int | None:
+        """Return the rank that a traceback belongs to if it comes right after this line."""
+        return self._named.get(speaker) if introductions.CHAIN.search(text) else introductions.rank_with_error(text)
+
     def give_up(self, speaker: str) -> None:
-        self._owners.pop(speaker, None)
+        self._spawned.pop(speaker, None)
         if self._tracebacks.pop(speaker, None) is not None:
             self._frames.pop(speaker, None)
 
@@ -118,9 +112,8 @@ class Failures:
         if _TRACEBACK in text:
             self._tracebacks[speaker] = excused or excuses_a_traceback(text)
             self._frames[speaker] = []
-            for owner in (introduced, speaking_rank(text.partition(_TRACEBACK)[0])):
-                if owner is not None:
-                    self._owners[speaker] = owner
+            own = introductions.rank_with_error(text)
+            self._named[speaker] = introduced if own is None else own
             return None
         if _STOPPED_PATTERN.search(text):
             self.give_up(speaker)
@@ -136,7 +129,7 @@ class Failures:
                 record, survived = _from_exception(raised, line, stack), self._tracebacks.pop(speaker)
                 if raised["type"] == "ProcessRaisedException":
                     return None  # The process's own traceback follows.
-                record.rank = self._owners.get(speaker, record.rank)
+                record.rank, record.named_rank = self._spawned.get(speaker, record.rank), self._named.get(speaker)
                 return None if survived and record.ending and record.ending.reason in VAGUE_REASONS else record
             if text[:1].isspace():
                 return None
@@ -159,7 +152,7 @@ class Failures:
     def _from_spawn(self, line: re.Match[str], speaker: str) -> Record | None:
         self.give_up(speaker)
         if line[0].startswith("--"):
-            self._owners[speaker] = int(line[1])
+            self._spawned[speaker] = int(line[1])
             return None
         message = line.string[line.start(1) - len("process ") :].strip()
         ending = printed_failure("", message, catalog.KILLED if line[2] else "exception")

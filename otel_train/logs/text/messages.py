@@ -15,7 +15,7 @@ from otel_train.logs.text import columns, durations, objects, shapes
 from otel_train.logs.text.blocks import Blocks
 from otel_train.logs.text.custom import read_custom
 from otel_train.logs.text.dicts import Dicts
-from otel_train.logs.text.failures import Failures, speaking_rank
+from otel_train.logs.text.failures import Failures
 from otel_train.logs.text.own_lines import is_own_line
 from otel_train.logs.text.plans import RANK_TAG, Plan, plan_for
 from otel_train.logs.text.prefixes import Line
@@ -79,8 +79,8 @@ class Messages:
             if failure or self._failures.in_traceback(speaker):
                 return self._attributed([failure] if failure else [], line)
         self._state["warned"] = speaker if plan.excuses else None
-        if plan.may_introduce and not plan.layout:
-            self._state["introduced"] = {speaker: speaking_rank(line.text)}
+        if plan.may_introduce:
+            self._state["introduced"] = {speaker: self._failures.introduced_rank(line.text, speaker)}
         if "rank=" in key:
             self._learn_ray_rank(line)
         if plan.header:

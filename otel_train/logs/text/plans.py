@@ -12,7 +12,7 @@ from otel_train import catalog
 from otel_train.logs.formats import FORMATS
 from otel_train.logs.formats.format import GENERAL, Format, pattern
 from otel_train.logs.layout import Field, Layout
-from otel_train.logs.text import columns, durations, failures
+from otel_train.logs.text import columns, durations, failures, introductions
 from otel_train.logs.text.fields import find_fields, phase_of_line
 from otel_train.logs.text.shapes import place_of, shape_of
 from otel_train.model import roles as role
@@ -135,7 +135,7 @@ def layout_in_block(key: str, phase: str, indented: bool) -> Layout | None:
 
 def _plan(key: str) -> Plan:
     plan = Plan(may_fail=bool(failures.HINT.search(key)), excuses=failures.excuses_a_traceback(key))
-    plan.may_introduce = bool(failures.INTRODUCTION.search(key, 0, 400))
+    plan.may_introduce = bool(introductions.HINT.search(key, 0, 200))
     plan.has_duration, plan.has_rank_tag = (
         bool(durations.HINT.search(key)),
         bool(RANK_TAG.search(key.replace("\0", "0"))),
