@@ -42,7 +42,7 @@ def status(as_json: bool, watch: bool, directory: StateDirectory, retain: float)
 
 
 def _updates(scanner: Scanner, watch: bool) -> Iterator[dict[str, Any]]:
-    judge = Judge(scanner.directory, saves=False)
+    judge = Judge(scanner.directory, is_visitor=True)
     yield node_status(scan_once(scanner), judge)
     while watch:
         time.sleep(_WATCH_SECONDS)

@@ -51,10 +51,11 @@ class _Run:
 
 
 class Judge:
-    def __init__(self, directory: StateDirectory, *, saves: bool = True) -> None:
+    def __init__(self, directory: StateDirectory, *, is_visitor: bool = False) -> None:
+        """A visitor, such as `otel-train status`, saves only the stalls that it shows."""
         self.findings: list[Finding] = []
         self._directory = directory
-        self._saves = saves
+        self._is_visitor = is_visitor
         self._lock = threading.Lock()  # The status page asks from threads of its own.
         self._runs: dict[str, _Run] = {}
         self._broken_checks: set[str] = set()
@@ -89,7 +90,7 @@ class Judge:
         of_runs = [own for stem, ranks in stems.items() if (own := self._judge(stem, ranks, now, is_last))]
         of_runs.sort(key=lambda own: (own[0].ended is not None, -kinds.SEVERITIES.index(own[0].severity)))
         self.findings = [finding for own in of_runs for finding in own]
-        if self._saves:
+        if not self._is_visitor:
             self._remove_files_of_expired_runs()
         return self.findings
 
@@ -137,10 +138,12 @@ class Judge:
         with self._permission_to_save() as may_save:
             stored = self._load(stem)
             run.ledger = revised(stored)
-            if may_save and {*map(repr, run.ledger.entries)} != {*map(repr, stored.entries)}:
+            # A user who sees a stall may cancel the job before another judge has looked, and that ends the evidence.
+            to_save = joined(stored, _open_stalls(run.ledger)) if self._is_visitor else run.ledger
+            if may_save and {*map(repr, to_save.entries)} != {*map(repr, stored.entries)}:
                 # A sidecar may only have read access, and then remembers for as long as it runs.
                 with contextlib.suppress(OSError):
-                    self._directory.replace(stem + _SUFFIX, json.dumps(strict_json.encode(run.ledger)))
+                    self._directory.replace(stem + _SUFFIX, json.dumps(strict_json.encode(to_save)))
 
     def _load(self, stem: str) -> Ledger:
         with (
@@ -156,7 +159,7 @@ class Judge:
         """Lock the directory against other judges. One that is stopped while it holds the lock must not stop us."""
         with contextlib.ExitStack() as cleanup:
             is_locked = False
-            for _ in range(_LOCK_TRIES if self._saves else 0):
+            for _ in range(_LOCK_TRIES):
                 with contextlib.suppress(OSError):
                     descriptor = os.open(self._directory.path, os.O_RDONLY | os.O_DIRECTORY)
                     cleanup.callback(os.close, descriptor)
@@ -173,6 +176,10 @@ class Judge:
             for name in names:
                 if (run := _RUN_FILE.match(name)) and run[1] not in served:
                     self._directory.remove(name)
+
+
+def _open_stalls(ledger: Ledger) -> Ledger:
+    return Ledger(tuple(one for one in ledger.entries if one.finding.kind == kinds.STALL and one.finding.ended is None))
 
 
 def _is_premature(finding: Finding, others: list[RankView], known: Ledger, now: float) -> bool:

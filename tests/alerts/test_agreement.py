@@ -53,7 +53,7 @@ def test_the_diagnosis_and_the_rules_agree(cluster, clock, tmp_path, monkeypatch
     scenario = SCENARIOS[name]
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", str(scenario.size))
-    judge, findings = Judge(StateDirectory(tmp_path / "judge"), saves=False), []
+    judge, findings = Judge(StateDirectory(tmp_path / "judge"), is_visitor=True), []
 
     cluster.in_pods("ours", "abc")
     cluster.in_pods("theirs", "z")

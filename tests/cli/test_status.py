@@ -37,7 +37,7 @@ def test_the_table_has_a_row_for_each_rank_with_problems_first(status, start_run
         ["1", "running", "training", "1", "25%", "Infinity"],
         ["0", "running", "training", "1", "25%", "2.5"],
     ]
-    assert all(re.search(r" \d+ MiB +[\d.]+ m?s ago *$", line) for line in lines)
+    assert all(re.search(r" [\d.]+ [MG]iB +[\d.]+ m?s ago *$", line) for line in lines), lines
 
 
 def test_the_rank_that_had_a_nan_first_comes_first(start_run, scanner):

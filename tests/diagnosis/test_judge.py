@@ -26,7 +26,7 @@ def moving(now):
 def test_a_hang_keeps_its_culprit_after_the_ranks_and_the_judge_have_gone(new_judge):
     (opened,) = new_judge().update(HUNG, NOW)
 
-    (kept,) = new_judge(saves=False).update([terminated(view) for view in HUNG], NOW + 5)
+    (kept,) = new_judge(is_visitor=True).update([terminated(view) for view in HUNG], NOW + 5)
     assert kept == opened._replace(ended=NOW + 5, outcome="the job ended")
     assert (kept.ranks, kept.where) == ((1,), "train.py:88 in main")
 
@@ -106,3 +106,17 @@ def test_a_muted_kind_is_still_found(new_judge):
 )
 def test_ranks_are_named_briefly(numbers, text):
     assert ranks_named(numbers) == text
+
+
+def test_a_hang_that_only_status_has_seen_outlasts_the_cancelled_job(new_judge):
+    launcher = new_judge()
+    launcher.update(moving(NOW - 1), NOW - 1)
+    (shown,) = new_judge(is_visitor=True).update(HUNG, NOW)
+
+    findings = launcher.update([terminated(view) for view in HUNG], NOW + 1)
+    assert findings == [shown._replace(ended=NOW + 1, outcome="the job ended")]
+
+
+def test_status_saves_nothing_else(new_judge, state):
+    assert new_judge(is_visitor=True).update([failed(rank(0, 1))], NOW)
+    assert not list(state.iterdir())

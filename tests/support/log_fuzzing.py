@@ -58,7 +58,7 @@ def assert_reads(folder, name, data):
     finally:
         logging.getLogger("otel_train").removeHandler(handler)
     assert not [message for message in messages if "internal error" in message], messages
-    node_status(scan, Judge(StateDirectory(), saves=False))
+    node_status(scan, Judge(StateDirectory(), is_visitor=True))
     metrics = Metrics(generate_latest(_READER.expose(scan)).decode())
     assert all(0 <= sample.value < 2**53 for sample in metrics.samples if sample.name.endswith("_total"))
 
