@@ -52,7 +52,7 @@ class _Run:
 
 class Judge:
     def __init__(self, directory: StateDirectory, *, is_visitor: bool = False) -> None:
-        """A visitor, such as `otel-train status`, saves only the stalls that it shows."""
+        """With `is_visitor`, as in `otel-train status`, the judge saves only open stalls and removes no files."""
         self.findings: list[Finding] = []
         self._directory = directory
         self._is_visitor = is_visitor

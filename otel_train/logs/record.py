@@ -18,7 +18,7 @@ class Record:
     numbers: dict[str, float] = field(default_factory=dict)  # by role
     values: dict[str, float] = field(default_factory=dict)  # all others, by their printed names
     rank: int | None = None
-    named_rank: int | None = None  # the rank that a script gave for a traceback, which it may have outlived
+    named_rank: int | None = None  # the rank that a script named as it printed a traceback
     time: float | None = None  # on the log's own clock
     format: str = ""
     loss_name: str = ""

@@ -92,7 +92,7 @@ class Job:
             for ended in self.ranks.values():
                 if ended.life.ended_long_before(record.time) and ended.life.state != catalog.COMPLETE:
                     ended.restart(record.time)
-        # An exception may be any rank's, but a scheduler's line is about the process that has ended.
+        # A scheduler's report of an OOM explains a failed rank. An unlabelled exception may be any rank's.
         if stated is None and record.ending.reason == "oom" and not record.ending.type and not record.from_launcher:
             stated = self._rank_that_needs_a_reason()
         if self._is_explained(record, stated):
@@ -145,23 +145,24 @@ class Job:
         """Take an error away from the rank that we had guessed, now that the launcher has named the right one."""
         for number, rank in self.ranks.items():
             if suspicion := rank.life.suspicion:
-                self._acquit(number)
+                self._drop_suspicion(number)
                 return None if suspicion["hearsay"] else {**suspicion, "guessed": False, "named": None}
         return None
 
     def _move_to_named_rank(self, number: int) -> LoggedRank:
-        """Return the rank that a settled error counts on.
+        """Move a settled error to the rank that the script named, if any, and return the rank that now has it.
 
         The error of a rank that prints no steps waits on the lowest rank, whose steps show whether the job goes on.
         """
         suspicion = self.ranks[number].life.suspicion or {}
         if (named := suspicion.get("named")) is None or named in self.ranks:
             return self.ranks[number]
-        self._acquit(number)
+        self._drop_suspicion(number)
         self.ranks[named] = LoggedRank(life=Life(suspicion=suspicion))
         return self.ranks[named]
 
-    def _acquit(self, number: int) -> None:
+    def _drop_suspicion(self, number: int) -> None:
+        """Take a rank's error away, and forget the rank if it was known only by that error."""
         rank = self.ranks[number]
         rank.life.suspicion = None
         if not rank.steps and rank.course.shown_step is None and not rank.life.failures:

@@ -185,7 +185,7 @@ class LoggedRank:
         return drawn == before
 
     def _add_nan_steps(self, record: Record) -> None:
-        """Count the losses that a line says were not finite since the last one. Its own loss may be one of them."""
+        """Count the NaN losses that a line reports as a number, less its own printed loss, which counts by itself."""
         count = int(record.numbers[role.NAN_STEPS]) - (not math.isfinite(record.numbers.get(role.LOSS, 0.0)))
         self.nonfinite.add_loss(record.phase, self.course.shown_step, record.time, count)
 

@@ -106,7 +106,10 @@ class Failures:
             self._frames.pop(speaker, None)
 
     def read(self, line: str, speaker: str, excused: bool, introduced: int | None) -> Record | None:
-        """`excused` and `introduced` tell whether the line before excuses a traceback, and which rank it names."""
+        """Return the ending that a line shows, if any.
+
+        `excused` says that the line before excuses a traceback, and `introduced` is the rank that it names.
+        """
         # An error is recognised by the line's start. Its message is taken whole, so that no secret is cut in two.
         text = line[:2000]
         if _TRACEBACK in text:

@@ -28,5 +28,5 @@ _FORMS = tuple(
 
 
 def rank_with_error(text: str) -> int | None:
-    """Return the rank that a line reports an error of, as in "[rank 1] ERROR" or "Rank 1 failed:"."""
+    """Return the rank whose error a line reports, as in "[rank 1] ERROR" or "Rank 1 failed:"."""
     return next((int(found["rank"]) for form in _FORMS if (found := form.match(text, 0, 200))), None)
